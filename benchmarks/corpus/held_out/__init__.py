@@ -1,0 +1,1 @@
+"""Trainings written without sight of the rules. Never tune on them."""
