@@ -1,0 +1,48 @@
+"""Tells you why your network is not learning. Call `autolog()` before training.
+
+The names in `__all__` are the public API; every submodule is internal. They load on first use, so importing
+this package imports neither MLflow nor a framework.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._autolog import autolog, flush, watch
+    from .analytics.api import checkpoints, diagnose, history, scan
+    from .errors import GradHealthError, TrainingStopped
+    from .views.comparison import compare
+    from .views.explanation import explain
+
+__all__ = [
+    "GradHealthError",
+    "TrainingStopped",
+    "autolog",
+    "checkpoints",
+    "compare",
+    "diagnose",
+    "explain",
+    "flush",
+    "history",
+    "scan",
+    "watch",
+]
+
+_HOMES = {
+    "._autolog": ("autolog", "flush", "watch"),
+    ".analytics.api": ("checkpoints", "diagnose", "history", "scan"),
+    ".errors": ("GradHealthError", "TrainingStopped"),
+    ".views.comparison": ("compare",),
+    ".views.explanation": ("explain",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

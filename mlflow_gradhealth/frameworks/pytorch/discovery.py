@@ -1,0 +1,103 @@
+"""Finds the modules and optimizers that own some parameters, and the names that the script knows them by."""
+
+import gc
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+_WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+@dataclass
+class Census:
+    modules: list[nn.Module]
+    optimizers: list[Optimizer]
+
+
+def census(known: Iterable[nn.Module]) -> Census:
+    """Every live module and optimizer. `known` stands in for those that `gc.freeze()` hides."""
+    objects = gc.get_objects()
+    # `isinstance` would ask each object for its class, which wakes lazy proxies.
+    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, (nn.Module, Optimizer))}
+    found = [item for item in objects if type(item) in wanted]
+    del objects
+    modules = {id(m): m for m in (*found, *known) if isinstance(m, nn.Module) and "_modules" in vars(m)}
+    optimizers = [item for item in found if isinstance(item, Optimizer) and "param_groups" in vars(item)]
+    return Census(list(modules.values()), optimizers)
+
+
+def held_by(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def roots_of(parameters: Collection[int], modules: list[nn.Module]) -> list[nn.Module]:
+    """Few outermost modules that between them hold the parameters with these ids."""
+    inner = {id(child) for module in modules for child in module._modules.values()}
+    covers = []
+    for module in modules:
+        if id(module) not in inner:
+            own = {id(p) for _, part in named_modules(module) for p in part._parameters.values()}
+            if shared := own.intersection(parameters):
+                covers.append((module, shared, len(own)))
+    roots, left = [], set(parameters)
+    while covers:
+        module, shared, _ = max(covers, key=lambda cover: (len(cover[1] & left), cover[2]))
+        roots.append(module)
+        left -= shared
+        covers = [cover for cover in covers if cover[1] & left]
+    order = {key: index for index, key in enumerate(parameters)}
+    return sorted(roots, key=lambda root: min(order.get(id(p), len(order)) for p in root.parameters()))
+
+
+def _inside(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return module._modules.get("module")
+    return next((module._modules[name] for name in _WRAPPED_AS if name in module._modules), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := _inside(module)) is not None:
+        module = inner
+    return module
+
+
+def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """As `root.named_modules()`, without the name parts that compiling and distributing add."""
+    stack, found = [(prefix, root)], set()
+    while stack:
+        name, module = stack.pop()
+        if id(module) in found:
+            continue
+        found.add(id(module))
+        yield name, module
+        inner = _inside(module)
+        for part, child in reversed(vars(module).get("_modules", {}).items()):
+            if child is not None:
+                stack.append((name if child is inner else f"{name}.{part}" if name else part, child))
+
+
+def script_names(wanted: Collection[int], holders: Iterable[tuple[str, nn.Module]] = ()) -> dict[int, str]:
+    """Names for objects that no model lists: a plain attribute of a module, or a global variable of the script."""
+    names: dict[int, str] = {}
+    for prefix, module in holders:
+        for attribute, value in vars(module).items():
+            if attribute.startswith("_"):
+                continue
+            label = f"{prefix}.{attribute}" if prefix else attribute
+            items = enumerate(value) if type(value) in (list, tuple) else value.items() if type(value) is dict else ()
+            for name, item in [(label, value), *((f"{label}.{key}", item) for key, item in items)]:
+                if id(item) in wanted:
+                    names.setdefault(id(item), name)
+    # Not locals: reading them leaves a copy on the frame, which would keep a deleted model alive.
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        for name, value in list(frame.f_globals.items()):
+            if id(value) in wanted and not name.startswith("_"):
+                names.setdefault(id(value), name)
+        frame = frame.f_back
+    return names

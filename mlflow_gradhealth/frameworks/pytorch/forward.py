@@ -1,0 +1,212 @@
+"""One global forward hook. It notes the order of layers on every step and digests their outputs on detail steps."""
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as hook_registry
+
+from ...errors import report_fault
+from ...recording.digest import ACTIVATION_SAMPLE, Digest
+from ...recording.session import Session
+from ...records import State
+from . import kinds, tensors
+
+_STRANGER_CALLS = 12  # digests spent on a module before it is known to be trained
+_TRAIL = 8192
+_next_node_number = torch.autograd._get_sequence_nr
+
+
+class Owner(Protocol):
+    """What the hook needs of the trainee that a module belongs to."""
+
+    detail: bool
+    stale: bool
+    input_totals: list[tensors.Number]
+    output_totals: list[tensors.Number]
+
+    def refresh(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One observed call of a module, or of an activation function."""
+
+    order: float
+    mode: tuple[bool, bool]  # module.training, gradients enabled
+    backwards: int  # backward passes before it
+    output: Digest | None = None
+    input: Digest | None = None
+    unit_axis: int = -1
+    grad: tensors.Number | State = State.NONE
+    readers: set[int] = field(default_factory=set)
+
+    @property
+    def reached(self) -> bool:
+        return not isinstance(self.grad, State)
+
+    def await_gradient(self, node: Any, index: int) -> None:
+        def arrived(grads: tuple[Tensor | None, ...]) -> None:
+            if grads[index] is not None:
+                self.grad = tensors.norms([grads[index]])[0] if tensors.readable(grads[index]) else State.UNAVAILABLE
+
+        node.register_prehook(arrived)
+
+
+class Seen:
+    """Our notes on a module, kept apart from it so that copies and pickles stay clean."""
+
+    __slots__ = ("budget", "calls", "gives_output", "is_layer", "module", "owners", "takes_input")
+
+    def __init__(self, module: nn.Module, forget: Callable[[Any], object]) -> None:
+        self.module = weakref.ref(module, forget)
+        children = module._modules.keys() - {"parametrizations"}
+        self.is_layer = (not children or isinstance(module, nn.MultiheadAttention)) and not isinstance(
+            module, nn.modules.loss._Loss
+        )
+        self.owners: list[weakref.ref[Owner]] = []
+        self.calls: list[Call] = []
+        self.takes_input = self.gives_output = False
+        self.budget = _STRANGER_CALLS
+
+    def take(self, reader: int) -> Call | None:
+        """The call that best stands for this step: the one that the gradient reached, else one in training mode."""
+        fresh = [call for call in self.calls if reader not in call.readers]
+        for call in fresh:
+            call.readers.add(reader)
+        best = max(fresh, key=lambda call: (call.reached, call.mode, call.backwards), default=None)
+        if best:  # a checkpointed layer gets its gradient on the second call, and its place on the first
+            best.order = min(call.order for call in fresh if call is best or call.mode == (True, False))
+        return best
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.trail: deque[tuple[int, Seen]] = deque(maxlen=_TRAIL)  # the next autograd node's number, after a layer
+        self.layout = (0, -1)  # dimensions and unit axis of the last output
+        self.backwards = 0
+        self.fresh = False  # something was digested since the last backward pass
+
+
+class ForwardWatch:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._seen: dict[int, Seen] = {}
+        self._order = itertools.count()
+        self._suspended = 0
+        self.compiled = False  # some code has run where the hook cannot see
+        self.thread = _PerThread()
+        self.key = nn.modules.module.register_module_forward_hook(self._hook, with_kwargs=True).id
+        session.hooks.on_remove(self._unhook)
+
+    def seen(self, module: nn.Module) -> Seen:
+        key, notes = id(module), self._seen
+        if key not in notes:
+            notes[key] = Seen(module, lambda _: notes.pop(key, None))
+        return notes[key]
+
+    def has_run(self, module: nn.Module) -> bool:
+        return id(module) in self._seen
+
+    def modules(self) -> list[nn.Module]:
+        return [module for seen in list(self._seen.values()) if (module := seen.module()) is not None]
+
+    def suspend(self) -> Callable[[], None]:
+        """Take the hook away, until the result is called."""
+        self._suspended += 1
+        self._unhook()
+        return self._resume
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        resume = self.suspend()
+        try:
+            yield
+        finally:
+            resume()
+
+    def _unhook(self) -> None:
+        hook_registry._global_forward_hooks.pop(self.key, None)
+        hook_registry._global_forward_hooks_with_kwargs.pop(self.key, None)
+
+    def _resume(self) -> None:
+        self._suspended -= 1
+        if not self._suspended and self._session.hooks.active:
+            hook_registry._global_forward_hooks_with_kwargs[self.key] = True
+            hook_registry._global_forward_hooks[self.key] = self._hook
+
+    def _hook(self, module: nn.Module, args: tuple, kwargs: Any, output: Any = None) -> None:
+        if torch.compiler.is_compiling():
+            return
+        try:  # not `guarded`, which would add a call for each layer on each step
+            seen = self._seen.get(id(module)) or self.seen(module)
+            mode = (module.training, torch.is_grad_enabled())
+            if mode == (False, False):
+                return
+            if seen.is_layer:
+                self.thread.trail.append((_next_node_number(), seen))
+            detail = not seen.owners and seen.budget > 0
+            for reference in seen.owners:
+                if (owner := reference()) is None:
+                    seen.owners, seen.budget = [r for r in seen.owners if r()], _STRANGER_CALLS
+                    continue
+                if owner.stale or seen.takes_input:
+                    owner.refresh()
+                detail |= owner.detail
+                if seen.takes_input and mode[1]:
+                    _add_totals(owner.input_totals, (*args, *kwargs.values()))
+                if seen.gives_output and mode[1]:
+                    _add_totals(owner.output_totals, output)
+            if detail and not torch.jit.is_tracing():
+                self._capture(seen, module, mode, (*args, *kwargs.values()), output)
+        except Exception as error:
+            report_fault("the forward hook", error)
+
+    def _capture(self, seen: Seen, module: nn.Module, mode: tuple[bool, bool], inputs: tuple, output: Any) -> None:
+        thread = self.thread
+        calls = [call for call in seen.calls if not call.readers]
+        if any(call.reached for call in calls):
+            return
+        # Two calls, in case the first is a validation pass that left gradients on. A backward pass resets the count.
+        calls = [call for call in calls if call.mode != mode or call.backwards == thread.backwards]
+        if sum(call.mode == mode for call in calls) >= 2:
+            return
+        call = Call(next(self._order), mode, thread.backwards)
+        seen.calls, thread.fresh = [*calls, call], True
+        seen.budget -= 1
+        if not self._session.options.log_activations:
+            return
+        first = next((value for value in inputs if isinstance(value, (Tensor, tuple, list, dict))), None)
+        given = next(tensors.floating(first), None)
+        if given is not None and given.grad_fn is None and (seen.takes_input or not seen.owners):
+            call.input = self._digest(given, 1 if given.ndim > 3 else -1)
+        result = next((t for t in tensors.floating(output) if t.ndim), None) if seen.is_layer else None
+        if result is None:
+            return
+        axis = kinds.output_unit_axis(module)
+        if axis is None or axis >= result.ndim:
+            axis = thread.layout[1] if thread.layout[0] == result.ndim else 1 if result.ndim > 3 else -1
+        thread.layout = (result.ndim, axis)
+        call.output, call.unit_axis = self._digest(result, axis), axis
+        # An in-place operation on a view replaces the view's node, but keeps that of its base.
+        base = result._base
+        source = base if base is not None and base.grad_fn is not None and base.numel() == result.numel() else result
+        if source.grad_fn is not None:
+            call.await_gradient(source.grad_fn, source.output_nr)
+
+    @staticmethod
+    def _digest(tensor: Tensor, axis: int) -> Digest | None:
+        found = tensors.digest(tensor, axis, ACTIVATION_SAMPLE)
+        return found if isinstance(found, Digest) else None
+
+
+def _add_totals(totals: list[tensors.Number], value: Any) -> None:
+    if len(totals) < 256 and not torch.jit.is_tracing():
+        totals += map(tensors.total, itertools.islice(tensors.floating(value), 4))

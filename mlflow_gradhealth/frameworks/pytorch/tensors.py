@@ -1,0 +1,178 @@
+"""Reads tensors without leaving a trace: no autograd, no dispatch mode, no random number."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...recording import restores
+from ...recording.digest import Digest, sample_stride
+from ...records import State
+
+Number = float | Tensor  # a tensor has no dimensions, and may still be on its device
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_WIDE = (torch.float32, torch.float64)
+_SAFE_LOW, _SAFE_HIGH = 1e-15, 1e18  # outside this range float32 squares vanish or overflow
+_DOT_FROM = 16_384
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+# Selective checkpointing replays the operations that it saw, so ours must stay out of its sight.
+hidden = torch._C._DisableTorchDispatch
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    with torch.no_grad(), hidden(), torch._C.DisableTorchFunction():
+        yield
+
+
+def readable(tensor: Any) -> bool:
+    """Whether this is a tensor with values of its own, and not a stand-in used for tracing or sharding."""
+    if type(tensor) not in _PLAIN and not (
+        isinstance(tensor, Tensor) and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    ):
+        return False
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or _is_wrapped(tensor):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def floating(value: Any, depth: int = 2) -> Iterator[Tensor]:
+    """The dense floating-point tensors in a layer's arguments or result."""
+    if isinstance(value, Tensor):
+        if value.is_floating_point() and readable(value) and value.layout is torch.strided and value.numel():
+            yield value
+    elif depth and isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value[:16]:
+            yield from floating(item, depth - 1)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()  # sums duplicate indices, in a copy
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in _WIDE else tensor.float()
+
+
+def norm(tensor: Tensor) -> Tensor:
+    values = _real(tensor.detach())
+    if values.is_cpu and values.numel() >= _DOT_FROM and values.is_contiguous():
+        flat = _wide(values).view(-1)
+        return torch.dot(flat, flat).sqrt()  # faster on a CPU than `vector_norm`, and rounds less
+    if values.dtype in (torch.float16, torch.bfloat16):
+        return torch.linalg.vector_norm(values, dtype=torch.float32)
+    return torch.linalg.vector_norm(_wide(values))
+
+
+def norms(tensors: Sequence[Tensor]) -> list[Number]:
+    """L2 norms. They stay on an accelerator; on a CPU, where looking costs nothing, they are checked numbers."""
+    result: list[Any] = [None] * len(tensors)
+    batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    with quiet():
+        for index, tensor in enumerate(tensors):
+            alone = tensor.layout is not torch.strided or not tensor.is_floating_point()
+            if alone or (tensor.is_cpu and tensor.numel() >= _DOT_FROM):
+                result[index] = norm(tensor)
+            else:
+                batches.setdefault((tensor.device, tensor.dtype), []).append(index)
+        for (_, dtype), indices in batches.items():
+            found = torch._foreach_norm([tensors[i] for i in indices], 2, None if dtype in _WIDE else torch.float32)
+            for index, value in zip(indices, found, strict=True):
+                result[index] = value
+        return [_checked(tensor, value.item()) if on_host(value) else value for tensor, value in zip(tensors, result)]  # noqa: B905
+
+
+def on_host(tensor: Tensor) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def _checked(tensor: Tensor, value: float) -> float:
+    """`value`, or the norm taken again with scaling if it may have overflowed or vanished."""
+    if _SAFE_LOW < value < _SAFE_HIGH or math.isnan(value) or not (values := _real(tensor)).numel():
+        return value
+    low, high = torch.aminmax(values)
+    peak = max(-low.item(), high.item())
+    if not 0 < peak < math.inf:
+        return abs(peak)
+    exact = values.double() if values.is_cpu else _wide(values)
+    return peak * norm(exact / peak).item()
+
+
+def number(tensor: Tensor) -> Number:
+    """A one-element tensor's present value, without waiting for an accelerator."""
+    with hidden():
+        return float(tensor.item()) if on_host(tensor) else tensor.detach().reshape(()).to(torch.float32, copy=True)
+
+
+def total(tensor: Tensor) -> Number:
+    """A number that is finite if all of the tensor is."""
+    with hidden():
+        result = tensor.detach().sum(dtype=None if tensor.dtype in _WIDE else torch.float32)
+        return result.item() if on_host(result) else result
+
+
+def sample(tensor: Tensor, limit: int) -> np.ndarray:
+    with quiet():
+        values = _real(tensor.detach())
+        stride = sample_stride(values.numel(), limit)
+        if values.is_contiguous():
+            picked = values.view(-1)[::stride]
+        else:  # `reshape` would copy all of it
+            picked = values.take(torch.arange(0, values.numel(), stride, device=values.device))
+        return np.array(_wide(picked).cpu().numpy())
+
+
+def samples(named: Mapping[str, Any]) -> dict[str, restores.Sample]:
+    return {
+        name: restores.Sample(tuple(tensor.shape), sample(tensor, restores.SAMPLE_LIMIT))
+        for name, tensor in named.items()
+        if isinstance(tensor, Tensor) and any(True for _ in floating(tensor))
+    }
+
+
+def digest(tensor: Tensor, unit_axis: int, limit: int) -> Digest | State:
+    """Waits for the device, so it is for detail steps only."""
+    if not readable(tensor) or not tensor.numel():
+        return State.UNAVAILABLE
+    with quiet():
+        if tensor.layout is not torch.strided:
+            return _sparse_digest(tensor, limit)
+        values = _real(tensor.detach())
+        if values.numel() <= limit:
+            return Digest.of(_wide(values).cpu().numpy(), unit_axis, limit)
+        return _reduced(values if values.is_floating_point() else values.float(), unit_axis % values.ndim, limit)
+
+
+def _reduced(values: Tensor, unit_axis: int, limit: int) -> Digest:
+    size = values.numel()
+    if values.ndim == 1:
+        values, unit_axis = values[None], 0
+    others = [axis for axis in range(values.ndim) if axis != unit_axis]
+    low, high = (_wide(extreme(values, others)).cpu().numpy().astype(float) for extreme in (torch.amin, torch.amax))
+    length = _checked(values, norm(values).item())
+    non_finite = 0 if math.isfinite(length) else size - int(torch.isfinite(values).sum())
+    zeros = size - int(torch.count_nonzero(values))
+    return Digest(size, float(total(values)), length, zeros, non_finite, low, high, sample(values, limit))
+
+
+def _sparse_digest(tensor: Tensor, limit: int) -> Digest:
+    """As if it were dense, but for the sample, which is of the stored entries."""
+    tensor = tensor.detach().to_sparse_coo().coalesce()
+    low, high = np.zeros(tensor.shape[0]), np.zeros(tensor.shape[0])
+    stored = digest(tensor.values().reshape(tensor._nnz(), -1), 0, limit) if tensor._nnz() else None
+    if not isinstance(stored, Digest):
+        return Digest(tensor.numel(), 0.0, 0.0, tensor.numel(), 0, low, high, np.zeros(1))
+    rows = tensor.indices()[0].cpu().numpy()
+    np.minimum.at(low, rows, stored.unit_min)
+    np.maximum.at(high, rows, stored.unit_max)
+    zeros = tensor.numel() - stored.size + stored.zeros
+    return Digest(tensor.numel(), stored.total, stored.norm, zeros, stored.non_finite, low, high, stored.sample)

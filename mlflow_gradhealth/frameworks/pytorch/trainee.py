@@ -1,0 +1,189 @@
+"""One model under one optimizer: measures its steps."""
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...recording.readings import Plan
+from ...recording.restores import Sample
+from ...recording.stream import Stream
+from ...recording.track import Track
+from . import discovery, tensors
+from .detail import Detail
+from .layout import Layout, Model
+from .measurement import Measurement
+from .passes import Passes
+
+if TYPE_CHECKING:
+    from .loop import Loop
+
+_MAX_LAG = 4  # steps whose numbers may still be on their way from an accelerator
+_MAX_CARRY_CHECKS = 16
+
+
+class Trainee:
+    def __init__(self, loop: "Loop", optimizer: Optimizer | None, bare: Sequence[Tensor] = ()) -> None:
+        """Without an optimizer, `bare` are the parameters that a backward pass reached."""
+        self._loop, self._bare = loop, list(bare)
+        self._optimizer = weakref.ref(optimizer) if optimizer is not None else lambda: None
+        self._kind = type(optimizer).__name__ if optimizer is not None else ""
+        self._model = Model()
+        self._track: Track | None = None
+        self._names: list[tuple[str, str]] = []
+        self._carried: dict[int, float] = {}
+        self._carry_checks = 0
+        self._described: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._open: tuple[Stream, Measurement] | None = None
+        self._lagging: deque[tuple[Stream, Measurement]] = deque()
+        self.ids: list[int] = []
+        # For the forward hook.
+        self.detail = self.stale = True
+        self.input_totals: list[tensors.Number] = []
+        self.output_totals: list[tensors.Number] = []
+
+    def held(self) -> list[Tensor]:
+        optimizer = self._optimizer()
+        return self._bare if optimizer is None else discovery.held_by(optimizer)
+
+    def plan(self) -> Plan:
+        return self._track.plan() if self._track else Plan(0, True, True)
+
+    def refresh(self) -> None:
+        self.detail, self.stale = self.plan().detail, False
+
+    def check_cleared(self) -> None:
+        """Before a backward pass: is the last step's gradient still there?"""
+        if self._carry_checks >= _MAX_CARRY_CHECKS or not (plan := self.plan()).probe or not plan.step:
+            return
+        self._carry_checks += 1
+        for parameter in self.held():
+            if self._carried.get(id(parameter)) != 0:
+                grad = parameter.grad
+                self._carried[id(parameter)] = float(tensors.norms([grad])[0]) if tensors.readable(grad) else 0.0
+
+    def before_update(self, passes: Passes, skipped: bool = False) -> None:
+        if (stream := self.track(passes).stream()) is None:
+            return
+        measurement = self.measure(passes, skipped)
+        # The weights are still whole, so this is the moment to look closely at a first NaN.
+        closer = measurement.known_broken and not stream.broken and not measurement.skipped()
+        self.complete(measurement, stream.begin(closer), passes, stream not in self._described)
+        self._described.add(stream)
+        self._open = (stream, measurement)
+        if stream.recording.rescue_due(lambda: measurement.broken() and not measurement.skipped()):
+            weights = {member.name: member.tensor for member in self._layout().members}
+            for root in self._layout().roots[:1]:
+                weights |= discovery.unwrapped(root).state_dict()
+            self._loop.session.checkpoints.rescue(stream, "pt", partial(torch.save, weights))
+
+    def after_update(self) -> None:
+        if self._open is None:
+            return
+        (stream, measurement), self._open = self._open, None
+        if measurement.detail:
+            measurement.detail.after_update()
+        self._lagging.append((stream, measurement))
+        self.hand_over(everything=measurement.plan.detail)
+        stream.recording.observer.between_steps()
+
+    def hand_over(self, everything: bool = True) -> None:
+        while self._lagging and (everything or len(self._lagging) > _MAX_LAG or self._lagging[0][1].ready()):
+            stream, measurement = self._lagging.popleft()
+            measurement.record(stream)
+
+    def track(self, passes: Passes) -> Track:
+        held = self.held()
+        if list(map(id, held)) != self.ids or self._track is None:
+            self._discover(held, passes)
+            self._name(self._layout())
+        if self._track is None:
+            model, me = (self._model.name, self._model.identity), weakref.proxy(self)
+            self._track = Track(
+                self._loop.session, "pytorch", model, self._kind, samples=lambda: me._samples(), count=lambda: me._count()
+            )
+        return self._track
+
+    def measure(self, passes: Passes, skipped: bool = False) -> Measurement:
+        extras: dict[str, Sequence[tensors.Number]] = {"inputs": self.input_totals, "outputs": self.output_totals}
+        self.input_totals, self.output_totals, self.stale = [], [], True
+        if (optimizer := self._optimizer()) is not None:
+            found = vars(optimizer)  # a loss scaler leaves unscaling and skipping to a fused optimizer
+            lr = optimizer.param_groups[0].get("lr")
+            for name, value in (("lr", lr), ("scale", found.get("grad_scale")), ("overflow", found.get("found_inf"))):
+                if value is not None:
+                    extras[name] = [tensors.number(value) if isinstance(value, Tensor) else float(value)]
+        return Measurement(self.held(), passes, extras, skipped)
+
+    def complete(self, measurement: Measurement, plan: Plan, passes: Passes, first: bool) -> None:
+        """Add what the step's plan asks for."""
+        carried, self._carried, self._carry_checks = self._carried, {}, 0
+        if plan.detail:
+            self._discover(self.held(), passes)
+            layout, optimizer = self._layout(), self._optimizer()
+            self._name(layout)
+            groups = {id(p): group for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+            scale = getattr(optimizer, "grad_scale", None)
+            detail = measurement.detail = Detail(layout, self._loop.session.options, groups)
+            detail.read_parameters(passes, carried, 1.0 if scale is None else float(scale), first, optimizer is None)
+            detail.read_layers(self._loop.forward, passes, id(self))
+            if not measurement.available:
+                detail.unseen.append("the gradients of sharded or quantised parameters")
+            if detail.order or first:
+                self._adopt(layout, detail)
+        measurement.plan, measurement.names = plan, self._names
+
+    def _discover(self, held: list[Tensor], passes: Passes) -> None:
+        self.ids = list(map(id, held))
+        leaves = [leaf for look in passes.inspections for leaf in look.leaves if isinstance(leaf, nn.Parameter)]
+        elsewhere = self._loop.trained_ids(self)
+        strays = [leaf for leaf in leaves if id(leaf) not in elsewhere]
+        if self._track is not None:
+            self._layout()  # learns of parameters that the model has gained
+        if not self._model.knows([*held, *strays]):
+            groups: list[dict[str, Any]] = getattr(self._optimizer(), "param_groups", [])
+            given = {id(p): n for g in groups for p, n in zip(g["params"], g.get("param_names", ()), strict=False)}
+            self._model.find(held, strays, self._loop.census(), self._loop.watched(), given)
+
+    def _layout(self) -> Layout:
+        held = self.held()
+        ids = set(map(id, held))
+        layout = self._model.layout(ids, self._loop.trained_ids(self))
+        listed = {id(member.tensor) for member in layout.members}
+        lost = [(index, tensor) for index, tensor in enumerate(held) if id(tensor) not in listed]
+        if not lost or not self._model.knows(held):
+            return layout
+        for index, tensor in lost:
+            self._model.keep(tensor, f"replaced{index}")
+        return self._layout()
+
+    def _name(self, layout: Layout) -> None:
+        by_id = {id(member.tensor): (member.name, member.layer) for member in layout.members}
+        names = [by_id[key] for key in self.ids]
+        if names != self._names:
+            self._names = names
+
+    def _adopt(self, layout: Layout, detail: Detail) -> None:
+        """Tell the forward hook which modules are ours, and where the model begins and ends."""
+        forward, me = self._loop.forward, weakref.ref(self)
+        called = [forward.seen(root) for root in layout.roots[:1] if forward.seen(root).calls]
+        for _, module in layout.modules:
+            seen = forward.seen(module)
+            if me not in seen.owners:
+                seen.owners = [*seen.owners, me]
+        # With several roots, or a root that is never called, the outermost layers stand in.
+        edges = called if called and (len(layout.roots) == 1 or not detail.order) else detail.order
+        if edges:
+            edges[0].takes_input = edges[-1].gives_output = True
+
+    def _samples(self) -> dict[str, Sample]:
+        return tensors.samples({member.name: member.tensor for member in self._layout().members})
+
+    def _count(self) -> int | None:
+        states = getattr(self._optimizer(), "state", {}).values()
+        return max((int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=None)

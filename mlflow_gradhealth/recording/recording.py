@@ -1,0 +1,92 @@
+"""Everything that this process records into one MLflow run."""
+
+import json
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+
+from ..config import Options
+from ..records import STREAMS, Event, Record, Row
+from ..tracking.metrics import safe_key
+from ..tracking.server import RunAddress
+from .observer import Observer
+from .stream import Stream
+from .writer import Writer
+
+
+class Recording:
+    def __init__(self, address: RunAddress, options: Options, observe: Callable[["Recording"], Observer]) -> None:
+        self.address, self.options = address, options
+        self.streams: list[Stream] = []
+        self.latest: Stream | None = None  # the one that stepped last
+        self.closed = self._rescued = False
+        self.attempt = time.time_ns() // 1000
+        self._names: dict[tuple[str, object], str] = {}
+        self._taken: Counter[str] = Counter()
+        self._prefixes: list[str] = []
+        self.observer = observe(self)
+        self.writer = Writer(address, options, self.observer)
+        self.put: Callable[[Record, list[Row]], None] = self.writer.put
+
+    def begin_attempt(self) -> None:
+        """Training went back to a checkpoint, so steps will repeat."""
+        if self._prefixes:
+            self.attempt = max(time.time_ns() // 1000, self.attempt + 1)
+            self._names.clear()
+            self._taken.clear()
+            self._prefixes.clear()
+
+    def open_stream(
+        self, framework: str, model: tuple[str, object], optimizer: str, first_step: int, resumed_from: str | None
+    ) -> Stream:
+        """`model` is a name and something that tells this model from others of that name."""
+        if model not in self._names:
+            self._names[model] = self._numbered(model[0], model[0])
+        model_name = self._names[model]
+        optimizer_name = self._numbered(optimizer, f"{model_name}\0{optimizer}")
+        label = safe_key(f"{model_name}-{optimizer_name}".replace("#", "."))
+        self._prefixes.append(f"gradhealth/{label}" if self._prefixes else "gradhealth")
+        stream = Stream(self, uuid.uuid4().hex[:12], first_step)
+        options = {name: getattr(self.options, name) for name in ("ignore", "baseline", "log_every_n_steps")}
+        row = {
+            "stream": stream.key,
+            "attempt_started": self.attempt,
+            "time": time.time(),
+            "model": model_name,
+            "optimizer": optimizer_name,
+            "framework": framework,
+            "first_step": first_step,
+            "resumed_from": resumed_from,
+            "metric_prefix": self._prefixes[-1],
+            "options": json.dumps(options),
+        }
+        self.put(STREAMS, [row])
+        self.streams.append(stream)
+        return stream
+
+    def rescue_due(self, gradient_is_broken: Callable[[], bool]) -> bool:
+        """Whether `save_on_failure` should save now, before the coming update. True once at most."""
+        if not self.options.save_on_failure or self._rescued:
+            return False
+        self._rescued = self.observer.critical or gradient_is_broken()
+        return self._rescued
+
+    def review_now(self) -> None:
+        """Something may be certain now. Wait for the verdict only if the user acts on findings."""
+        options = self.options
+        self.writer.review(wait=bool(options.on_finding or options.stop_on or options.save_on_failure))
+
+    def flush(self) -> None:
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.closed = True
+        for stream in self.streams:
+            stream.note(stream.next_step, Event.ENDED)
+        self.writer.close()
+        self.observer.finish()
+
+    def _numbered(self, name: str, scope: str) -> str:
+        self._taken[scope] += 1
+        return name if self._taken[scope] == 1 else f"{name}#{self._taken[scope]}"

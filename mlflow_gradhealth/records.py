@@ -1,0 +1,277 @@
+"""The one definition of everything that is recorded. Tables, chunks, frames and docs follow from it."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+Row = dict[str, Any]
+
+INPUT = "(input)"  # the model's input and output count as activations
+OUTPUT = "(output)"
+LOSS = "(loss)"
+
+# Histogram bin i counts magnitudes from 10^(LOW + (i - 1) / 2) up to the next edge. The two end bins are open.
+HISTOGRAM_LOW, HISTOGRAM_BINS, BINS_PER_DECADE = -12, 34, 2
+
+
+class State(StrEnum):
+    """What a number is. SQL has no NaN that both databases accept, so NaN is stored as NULL beside its state."""
+
+    NONE = "none"
+    ZERO = "zero"
+    FINITE = "finite"
+    NAN = "nan"
+    INF = "inf"
+    FROZEN = "frozen"  # a parameter that asks for no gradient
+    UNAVAILABLE = "unavailable"  # it exists, and could not be read safely
+
+
+NON_FINITE = (State.NAN.value, State.INF.value)
+
+
+def state_of(value: float | None) -> str:
+    if value is None:
+        return "none"
+    if math.isfinite(value):
+        return "finite" if value else "zero"
+    return "nan" if math.isnan(value) else "inf"
+
+
+class Role(StrEnum):
+    """What a layer does, in terms common to the frameworks."""
+
+    DENSE = "dense"
+    CONV = "conv"
+    EMBEDDING = "embedding"
+    RECURRENT = "recurrent"
+    ATTENTION = "attention"
+    NORM = "norm"
+    ACTIVATION = "activation"
+    INPUT = "input"
+    OTHER = "other"
+
+
+class Curve(StrEnum):
+    """The nonlinearity that a layer's output went through last."""
+
+    RELU = "relu"  # exactly flat below zero
+    LEAKY = "leaky"  # nearly flat below zero: leaky ReLU, ELU, GELU, SiLU
+    TANH = "tanh"
+    SIGMOID = "sigmoid"
+    SOFTMAX = "softmax"
+
+
+class Event(StrEnum):
+    """Things seen once. `operation` lies after `layer` and at or before `next_layer`, in forward order."""
+
+    ZERO_GRADIENT = "zero-gradient"  # `operation` took a gradient and passed back exactly zero
+    SELECTION = "selection"  # a max or top-k passed its gradient to the share `value` of its inputs
+    NON_FINITE_FORWARD = "non-finite-forward"  # `layer` was last seen finite, `next_layer` first seen not
+    NON_FINITE_BACKWARD = "non-finite-backward"  # `operation` took a finite gradient and passed back NaN or inf
+    SQUASHED = "squashed"  # `operation` (softmax, sigmoid) feeds the loss `text`, which applies it again
+    ONE_UNIT_SOFTMAX = "one-unit-softmax"
+    RESET = "reset"  # the share `value` of the weights loaded from the checkpoint `text` is not in the model
+    UNSEEN = "unseen"  # `text` says what could not be recorded
+    DROPPED = "dropped"  # `value` rows were lost, for the reason `text`
+    ENDED = "ended"
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: type
+    doc: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """A kind of row. Within a run, `key` identifies a row, so delivering it twice does no harm."""
+
+    name: str
+    key: tuple[str, ...]
+    fields: tuple[Field, ...]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return [field.name for field in self.fields]
+
+
+_STREAM = Field("stream", str, "Identifies one model under one optimizer in one attempt.")
+_STEP = Field("step", int, "Optimizer updates before this one; backward passes if there is no optimizer.")
+_TIME = Field("time", float, "Seconds since 1970, UTC.")
+_LAYER = Field("layer", str, "The framework's name of the layer.")
+_PARAMETER = Field("parameter", str, "The framework's name of the parameter.")
+_SINCE = Field("step", int, "The step from which this description holds.")
+
+STREAMS = Record(
+    "stream",
+    ("stream",),
+    (
+        _STREAM,
+        Field("attempt_started", int, "Microseconds since 1970. Attempts are numbered in this order."),
+        _TIME,
+        Field("model", str, "The model's name, numbered if the run has several of that name."),
+        Field("optimizer", str, "The optimizer's name, likewise. Empty if no optimizer stepped."),
+        Field("framework", str, "`pytorch`, `keras` or `tensorflow`."),
+        Field("first_step", int, "0, or the step at which the attempt resumed."),
+        Field("resumed_from", str, "Fingerprint of the checkpoint whose weights the first step started from."),
+        Field("metric_prefix", str, "Start of this stream's MLflow metric keys."),
+        Field("options", str, "JSON: `ignore`, `baseline` and `log_every_n_steps`, as given to `autolog()`."),
+    ),
+)
+
+STEPS = Record(
+    "step",
+    ("stream", "step"),
+    (
+        _STREAM,
+        _STEP,
+        _TIME,
+        Field("loss", float, "Sum of the values differentiated for this step, without a loss scaler's factor."),
+        Field("loss_state", str, "State of `loss`; `none` if it was not seen."),
+        Field("lr", float, "Learning rate of the first parameter group."),
+        Field("grad_norm", float, "L2 norm of all gradients, before clipping."),
+        Field("grad_state", str, "State of `grad_norm`."),
+        Field("clipped_grad_norm", float, "The same after clipping. Empty if nothing clips."),
+        Field("skipped", bool, "A loss scaler skipped this update."),
+        Field("input_non_finite", bool, "The model's input held NaN or infinity. Empty if not seen."),
+        Field("output_non_finite", bool, "The same for its output."),
+        Field("step_time", float, "Seconds since the step before."),
+        Field("backward_passes", int, "Backward passes since the step before. Empty if not seen."),
+        Field("graph_size", int, "Operations in the framework's graph, where they were counted."),
+        Field("detail", bool, "Parameters and activations were recorded in full."),
+    ),
+)
+
+PARAMETERS = Record(
+    "parameter",
+    ("stream", "step", "parameter"),
+    (
+        _STREAM,
+        _STEP,
+        _LAYER,
+        _PARAMETER,
+        Field("detail", bool, "False for a row from the ring buffer, which has only the gradient's norm and state."),
+        Field("lr", float, "Learning rate of the parameter's group."),
+        Field("grad_state", str, "State of the gradient."),
+        Field("grad_norm", float, "L2 norm of the gradient that the optimizer was given."),
+        Field("grad_mean", float, "Mean of the gradient."),
+        Field("grad_std", float, "Its population standard deviation."),
+        Field("grad_max", float, "Its largest magnitude."),
+        Field("grad_zero_fraction", float, "Share of its entries that are exactly zero."),
+        Field("grad_non_finite", int, "Number of its entries that are NaN or infinite."),
+        Field("grad_zero_units", float, "Share of output units whose whole gradient is zero."),
+        Field("grad_histogram", str, "JSON counts of its non-zero magnitudes in fixed log bins. Sampled."),
+        Field("backward_grad_norm", float, "Its norm as the backward pass left it. On a few steps only."),
+        Field("carried_grad_norm", float, "Norm of the last step's gradient if it was never cleared, else 0."),
+        Field("weight_state", str, "State of the weights, before the update."),
+        Field("weight_norm", float, "L2 norm of the weights."),
+        Field("weight_mean", float, "Their mean."),
+        Field("weight_std", float, "Their population standard deviation."),
+        Field("weight_max", float, "Their largest magnitude."),
+        Field("weight_unit_spread", float, "How much the output units differ, against the weights' size. 0: alike."),
+        Field("weight_similarity", float, "Correlation with the weights at the detail step before. Sampled."),
+        Field("weight_histogram", str, "As `grad_histogram`, for the weights."),
+        Field("update_norm", float, "L2 norm of the real change in the weights. Sampled."),
+        Field("update_ratio", float, "`update_norm` over `weight_norm`. Empty if the weights are zero."),
+        Field("update_shrink", float, "Share by which the update scaled the weights towards zero. Sampled."),
+        Field("stalled_fraction", float, "Share of the entries with a gradient that did not move. Sampled."),
+    ),
+)
+
+ACTIVATIONS = Record(
+    "activation",
+    ("stream", "step", "layer"),
+    (
+        _STREAM,
+        _STEP,
+        _LAYER,
+        Field("state", str, "State of the layer's output."),
+        Field("mean", float, "Mean of the output."),
+        Field("std", float, "Its population standard deviation."),
+        Field("max", float, "Its largest magnitude."),
+        Field("zero_fraction", float, "Share of its entries that are exactly zero."),
+        Field("non_finite", int, "Number of its entries that are NaN or infinite."),
+        Field("units", int, "Number of features or channels."),
+        Field("samples", int, "Number of values for each unit: batch size times positions."),
+        Field("unit_range", float, "Mean over units of largest minus smallest value. 0: all samples look alike."),
+        Field("dead_fraction", float, "Share of units that were off for every sample, here and at 3 steps before."),
+        Field("saturated_fraction", float, "Share of tanh, sigmoid or softmax outputs on the flat part. Sampled."),
+        Field("histogram", str, "JSON counts of non-zero magnitudes in fixed log bins. Sampled."),
+        Field("grad_state", str, "State of the gradient that arrives at the output."),
+        Field("grad_norm", float, "Its L2 norm."),
+    ),
+)
+
+LAYERS = Record(
+    "layer",
+    ("stream", "layer", "step"),
+    (
+        _STREAM,
+        _LAYER,
+        _SINCE,
+        Field("position", int, "Place in execution order; layers not seen to run come last."),
+        Field("kind", str, "The layer's class."),
+        Field("role", str, "A `Role`."),
+        Field("curve", str, "A `Curve`, if the layer ends in one."),
+        Field("ran", bool, "It ran in the step's forward pass. Empty if that could not be seen."),
+    ),
+)
+
+WEIGHTS = Record(
+    "weight",
+    ("stream", "parameter", "step"),
+    (
+        _STREAM,
+        _PARAMETER,
+        _SINCE,
+        _LAYER,
+        Field("position", int, "Place in the model's own list of parameters."),
+        Field("shape", str, "As `64x32`; empty for a scalar."),
+        Field("size", int, "Number of entries."),
+        Field("fan_in", int, "Inputs to each output unit. Empty for vectors and embeddings."),
+        Field("dtype", str, "As `float32`."),
+        Field("trainable", bool, "It asks for a gradient."),
+        Field("holder", str, "`this` stream's optimizer holds it, an `other` one does, or `none`."),
+        Field("registered", bool, "The model lists it. False for one found only in the graph or the optimizer."),
+        Field("weight_decay", float, "Weight decay of its group."),
+    ),
+)
+
+EVENTS = Record(
+    "event",
+    ("stream", "step", "number"),
+    (
+        _STREAM,
+        _STEP,
+        Field("number", int, "Counts the stream's events."),
+        Field("kind", str, "An `Event`."),
+        _LAYER,
+        Field("next_layer", str, "See `Event`."),
+        Field("operation", str, "The framework's name of an operation."),
+        Field("value", float, "See `Event`."),
+        Field("text", str, "See `Event`."),
+    ),
+)
+
+SAVES = Record(
+    "save",
+    ("save",),
+    (
+        Field("save", str, "Identifies this row."),
+        _STREAM,
+        Field("step", int, "Updates done when the checkpoint was written."),
+        _TIME,
+        Field("action", str, "`saved`, `loaded`, or `uploaded`: given the MLflow `uri`."),
+        Field("fingerprint", str, "Hash of the size and parts of the weights file."),
+        Field("size", int, "Bytes in the weights file."),
+        Field("host", str, "Name of the machine."),
+        Field("path", str, "Absolute path of what a user loads: a file, a folder or a prefix."),
+        Field("file", str, "Absolute path of the weights file."),
+        Field("uri", str, "`runs:/…` or `models:/…`."),
+    ),
+)
+
+RECORDS = {r.name: r for r in (STREAMS, STEPS, PARAMETERS, ACTIVATIONS, LAYERS, WEIGHTS, EVENTS, SAVES)}

@@ -1,0 +1,6 @@
+"""The SQL side store, on SQLite or PostgreSQL."""
+
+from .database import open_store
+from .store import Store
+
+__all__ = ["Store", "open_store"]

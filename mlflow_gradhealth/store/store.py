@@ -1,0 +1,161 @@
+"""Writes rows to the store and reads them back."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from ..chunks import Tables
+from ..records import Record, Row
+from .tables import CHUNKS, RUNS, TABLES
+
+_BATCH = 500  # ids in one IN list
+
+
+@contextmanager
+def writing(engine: sa.Engine) -> Iterator[sa.Connection]:
+    with engine.begin() as connection:
+        if engine.dialect.name == "sqlite":
+            connection.exec_driver_sql("BEGIN IMMEDIATE")  # waits for other writers, where a plain BEGIN would fail
+        yield connection
+
+
+class Store:
+    def __init__(self, engine: sa.Engine) -> None:
+        self.engine = engine
+        self._insert = postgresql.insert if engine.dialect.name == "postgresql" else sqlite.insert
+
+    def ingest(self, run_id: str, chunk: str, tables: Tables) -> None:
+        """Add a chunk's rows to one run, all or none. Rows that are here already are left as they are."""
+        runs = TABLES[RUNS.name]
+        with writing(self.engine) as connection:
+            entry = self._insert(TABLES[CHUNKS.name]).values(run_id=run_id, name=chunk).on_conflict_do_nothing()
+            if not connection.execute(entry.returning(TABLES[CHUNKS.name].c.name)).all():
+                return
+            for name, rows in tables.items():
+                load = _copy if self.engine.dialect.name == "postgresql" else _insert_many
+                load(connection, TABLES[name].name, run_id, rows)
+            connection.execute(runs.update().where(runs.c.run_id == run_id).values(profile=None, verdict_key=None))
+
+    def chunk_names(self, run_id: str) -> set[str]:
+        return {row["name"] for row in self.rows(CHUNKS, [run_id])}
+
+    def update_runs(self, runs: Sequence[Row]) -> None:
+        """Set the given columns of these runs, adding runs that are new. All must give the same columns."""
+        if not runs:
+            return
+        insert = self._insert(TABLES[RUNS.name])
+        changes = {name: insert.excluded[name] for name in runs[0] if name != "run_id"}
+        with writing(self.engine) as connection:
+            connection.execute(insert.on_conflict_do_update(["run_id"], set_=changes), [_storable(r) for r in runs])
+
+    def replace(self, run_id: str, rows: Mapping[Record, Sequence[Row]], **run_columns: Any) -> None:
+        """Replace a run's rows of some kinds, and set columns of the run, in one transaction."""
+        runs = TABLES[RUNS.name]
+        with writing(self.engine) as connection:
+            # First, since it locks the run against another writer.
+            own = runs.update().where(runs.c.run_id == run_id)
+            connection.execute(own.values(_storable(run_columns) or {"run_id": run_id}))
+            for record, new in rows.items():
+                table = TABLES[record.name]
+                connection.execute(table.delete().where(table.c.run_id == run_id))
+                if new:
+                    values = [_storable({"run_id": run_id} | {c: row.get(c) for c in record.columns}) for row in new]
+                    connection.execute(table.insert(), values)
+
+    def rows(self, record: Record, run_ids: Collection[str]) -> list[Row]:
+        table, ids, found = TABLES[record.name], list(run_ids), []
+        with self.engine.connect() as connection:
+            for start in range(0, len(ids), _BATCH):
+                query = table.select().where(table.c.run_id.in_(ids[start : start + _BATCH]))
+                found += [dict(row) for row in connection.execute(query.order_by(*table.primary_key)).mappings()]
+        return found
+
+    def runs_where(self, **equal: Any) -> list[Row]:
+        runs = TABLES[RUNS.name]
+        with self.engine.connect() as connection:
+            query = runs.select().filter_by(**equal).order_by(runs.c.start_time, runs.c.run_id)
+            return [dict(row) for row in connection.execute(query).mappings()]
+
+    def frame(
+        self,
+        record: Record,
+        run_id: str,
+        *,
+        columns: Sequence[str] | None = None,
+        stream: str | None = None,
+        steps: Collection[int] | None = None,
+        layers: Collection[str] | None = None,
+    ) -> pd.DataFrame:
+        """A run's rows of one kind, in no set order. NULL comes back as NaN."""
+        table, names = TABLES[record.name], list(columns or record.columns)
+        query = sa.select(*(table.c[name] for name in names)).where(table.c.run_id == run_id)
+        if stream is not None:
+            query = query.where(table.c.stream == stream)
+        if isinstance(steps, range) and steps.step > 0:
+            query = query.where(table.c.step.between(steps.start, steps.stop - 1))
+            query = query.where((table.c.step - steps.start) % steps.step == 0)
+        elif steps is not None:
+            query = query.where(table.c.step.in_(sa.bindparam("steps", [*map(int, steps)], literal_execute=True)))
+        if layers is not None:
+            query = query.where(table.c.layer.in_(list(layers)))
+        with self.engine.connect() as connection:
+            rows = connection.execute(query).cursor.fetchall()  # SQLAlchemy's row objects would double the time
+        types = {field.name: field.type for field in record.fields}
+        values = zip(*rows, strict=True) if rows else [()] * len(names)
+        return pd.DataFrame({name: _series(types[name], column) for name, column in zip(names, values, strict=True)})
+
+
+def _series(kind: type, values: Sequence[Any]) -> Any:
+    if kind is str:
+        return pa.array(values, pa.string()).to_pandas()
+    numbers = np.array(values, dtype=float)
+    if kind is float or not np.isnan(numbers).any():
+        return numbers if kind is float else np.array(values, dtype=np.int64 if kind is int else bool)
+    return numbers if kind is int else np.array([None if v is None else bool(v) for v in values], dtype=object)
+
+
+def _storable(row: Row) -> Row:
+    """NaN as NULL, so that both databases hold the same; no NUL in text, which PostgreSQL refuses."""
+    return {
+        name: None if value != value else value.replace("\0", "\ufffd") if isinstance(value, str) else value
+        for name, value in row.items()
+    }
+
+
+def _tuples(run_id: str, rows: pa.Table) -> Iterator[tuple]:
+    """As `_storable`, for a table."""
+    columns = []
+    for column in rows.columns:
+        if pa.types.is_floating(column.type):
+            column = pc.if_else(pc.is_nan(column), None, column)
+        elif pa.types.is_string(column.type):
+            column = pc.replace_substring(column, "\0", "\ufffd")
+        columns.append(column.to_pylist() if column.null_count else column.to_numpy().tolist())
+    return zip([run_id] * len(rows), *columns, strict=True)
+
+
+def _column_list(rows: pa.Table) -> str:
+    return ", ".join(f'"{name}"' for name in ("run_id", *rows.column_names))
+
+
+def _insert_many(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
+    marks = ", ".join("?" * (rows.num_columns + 1))
+    statement = f"INSERT OR IGNORE INTO {table} ({_column_list(rows)}) VALUES ({marks})"
+    connection.connection.cursor().executemany(statement, _tuples(run_id, rows))
+
+
+def _copy(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
+    # COPY cannot skip rows that exist, so it goes through a temporary table.
+    connection.exec_driver_sql(f"CREATE TEMPORARY TABLE incoming (LIKE {table})")
+    with connection.connection.cursor().copy(f"COPY incoming ({_column_list(rows)}) FROM STDIN") as copy:
+        for row in _tuples(run_id, rows):
+            copy.write_row(row)
+    connection.exec_driver_sql(f"INSERT INTO {table} SELECT * FROM incoming ON CONFLICT DO NOTHING")
+    connection.exec_driver_sql("DROP TABLE incoming")

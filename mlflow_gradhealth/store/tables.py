@@ -1,0 +1,97 @@
+"""The store's tables. They are internal: people query the `gradhealth_*` views, which the migrations define."""
+
+import sqlalchemy as sa
+
+from ..records import RECORDS, Field, Record
+
+metadata = sa.MetaData()
+
+_TYPES: dict[type, type[sa.types.TypeEngine]] = {str: sa.Text, int: sa.BigInteger, float: sa.Double, bool: sa.Boolean}
+
+# What MLflow says of a run, and what we conclude from its rows. `sync` can rebuild all of these.
+RUNS = Record(
+    "run",
+    (),
+    (
+        Field("run_name", str, "The run's name in MLflow."),
+        Field("experiment_id", str, "Its experiment."),
+        Field("experiment_name", str, "The experiment's name."),
+        Field("run_state", str, "MLflow's status: `RUNNING`, `FINISHED`, `FAILED` or `KILLED`."),
+        Field("start_time", float, "Seconds since 1970, UTC."),
+        Field("end_time", float, "Likewise; empty while it runs."),
+        Field("url", str, "The run's page in the MLflow UI."),
+        Field("deleted", bool, "It is deleted in MLflow."),
+        Field("is_baseline", bool, "It has the tag `gradhealth.baseline=true`."),
+        Field("params", str, "JSON: its MLflow parameters."),
+        Field("source_commit", str, "Its source commit."),
+        Field("validation", str, "JSON: its validation losses, by metric key."),
+        Field("whole", bool, "It has ended, and all its chunks are here."),
+        Field("aged_out", bool, "`gc` dropped its rows; they come back when the run is asked for by id."),
+        Field("profile", str, "JSON: its own findings and a summary of its training. Cleared by new rows."),
+        Field("verdict_key", str, "Stands for everything that the stored verdict came from."),
+        Field("status", str, "`healthy`, `warning`, `critical` or `unknown`."),
+        Field("finding", str, "Rule of its first finding."),
+        Field("baselines", str, "Ids of the runs that it was compared with, joined by commas."),
+        Field("steps", int, "Steps recorded in its latest attempt."),
+        Field("peak_lr", float, "Its highest learning rate."),
+        Field("final_loss", float, "Training loss over its last steps."),
+    ),
+)
+CHUNKS = Record("chunk", ("name",), (Field("name", str, "A chunk whose rows are all here."),))
+FINDINGS = Record(
+    "finding",
+    ("position",),
+    (
+        Field("position", int, "0 for the likeliest root cause."),
+        Field("rule", str, "Name of the rule."),
+        Field("severity", str, "`info`, `warning` or `critical`."),
+        Field("layer", str, "Where it starts; empty if it is not about one layer."),
+        Field("step", int, "The onset."),
+        Field("message", str, "What was seen, with the numbers."),
+        Field("advice", str, "What to try."),
+        Field("last_good_checkpoint", str, "URI or path of the last intact checkpoint before the onset."),
+        Field("first_bad_checkpoint", str, "The first one after it."),
+        Field("last_good_url", str, "Page of the last good checkpoint in the MLflow UI."),
+        Field("first_bad_url", str, "Page of the first bad one."),
+        Field("attempt", int, "Counts the resumes of a run, from 0."),
+        Field("model", str, "The model's name."),
+        Field("optimizer", str, "The optimizer's name."),
+    ),
+)
+CHECKPOINTS = Record(
+    "checkpoint",
+    ("position",),
+    (
+        Field("position", int, "Order in time."),
+        Field("step", int, "Updates done when it was saved."),
+        Field("uri", str, "`runs:/…` or `models:/…` if it is in MLflow, else its absolute path."),
+        Field("url", str, "Its page in the MLflow UI, if it is there."),
+        Field("status", str, "`good`, `bad` (from after a fault's onset), `overwritten` or `deleted`."),
+        Field("verified", bool, "It was seen to exist. False for a file on another host."),
+        Field("action", str, "`saved`, or `loaded` for one that the run started from."),
+        Field("host", str, "The machine that wrote it."),
+        Field("path", str, "Where it was written on that machine."),
+        Field("time", float, "Seconds since 1970, UTC."),
+        Field("attempt", int, "Counts the resumes of a run, from 0."),
+    ),
+)
+COMPARISONS = Record(
+    "comparison",
+    ("key",),
+    (Field("key", str, "Stands for the run and its baselines."), Field("findings", str, "JSON.")),
+)
+
+
+def _table(record: Record) -> sa.Table:
+    columns = [sa.Column(f.name, _TYPES[f.type](), nullable=f.name not in record.key) for f in record.fields]
+    return sa.Table(
+        f"gradhealth_{record.name}_rows",
+        metadata,
+        sa.Column("run_id", sa.Text, nullable=False),  # no foreign key: it would break `mlflow gc` in a shared database
+        *columns,
+        sa.PrimaryKeyConstraint("run_id", *record.key),
+    )
+
+
+TABLES = {r.name: _table(r) for r in (*RECORDS.values(), RUNS, CHUNKS, FINDINGS, CHECKPOINTS, COMPARISONS)}
+sa.Index("gradhealth_runs_by_experiment", TABLES[RUNS.name].c.experiment_id)

@@ -1,0 +1,1 @@
+"""All of our dealings with MLflow."""
