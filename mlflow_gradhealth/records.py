@@ -8,9 +8,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
-INPUT = "(input)"  # the model's input and output count as activations
-OUTPUT = "(output)"
-LOSS = "(loss)"
+INPUT = "(input)"  # the model's input counts as an activation
 
 # Histogram bin i counts magnitudes from 10^(LOW + (i - 1) / 2) up to the next edge. The two end bins are open.
 HISTOGRAM_LOW, HISTOGRAM_BINS, BINS_PER_DECADE = -12, 34, 2

@@ -59,7 +59,8 @@ TABLES = {
     "gradhealth_run_rows": (
         "run_id",
         "run_id:text run_name:text experiment_id:text experiment_name:text run_state:text start_time:real "
-        "end_time:real url:text deleted:flag is_baseline:flag params:text source_commit:text validation:text "
+        "end_time:real url:text deleted:flag is_baseline:flag tagged_status:text tagged_finding:text params:text "
+        "source_commit:text validation_keys:text validation:text "
         "whole:flag aged_out:flag profile:text verdict_key:text status:text finding:text baselines:text "
         "steps:integer peak_lr:real final_loss:real ",
     ),

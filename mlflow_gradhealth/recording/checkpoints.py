@@ -68,7 +68,7 @@ class Checkpoints:
     ) -> None:
         """Weights were read from `file`. `step` is what the checkpoint itself says, if anything."""
         row = _describe(file, path)
-        run_id, known_step = _recall(row["fingerprint"])
+        run_id, known_step, row["uri"] = _recall(row["fingerprint"])
         row["step"] = step if known_step is None else known_step
         self.loads += 1
         self._loads.append((restores.Load(self.loads, row["fingerprint"], samples, row["step"], run_id, in_use), row))
@@ -105,8 +105,10 @@ class Checkpoints:
             if row := self._saved.get(fingerprint(file)[0]):
                 target = _entry(PurePosixPath(artifact_path, file.relative_to(local).as_posix()), row)
                 owners = [r for r in recordings if any(stream.key == row["stream"] for stream in r.streams)]
+                uri = f"runs:/{run_id}/{target}"
                 for recording in owners or [r for r in recordings if r.address.run_id == run_id]:
-                    _put(recording, "uploaded", row | {"uri": f"runs:/{run_id}/{target}", "time": time.time()})
+                    _put(recording, "uploaded", row | {"uri": uri, "time": time.time()})
+                    _remember(row["fingerprint"], recording.address.run_id, row["step"], uri)
 
 
 def _entry(artifact: PurePosixPath, row: Row) -> PurePosixPath:
@@ -144,16 +146,16 @@ def _note_path(digest: str) -> Path:
     return cache_dir() / "checkpoints" / digest
 
 
-def _remember(digest: str, run_id: str, step: int) -> None:
+def _remember(digest: str, run_id: str, step: int, uri: str | None = None) -> None:
     # A local note, so that a later process can resume at the right step without waiting on a server.
     with contextlib.suppress(OSError):
         _note_path(digest).parent.mkdir(parents=True, exist_ok=True)
-        _note_path(digest).write_text(json.dumps([run_id, step]))
+        _note_path(digest).write_text(json.dumps([run_id, step, uri]))
 
 
-def _recall(digest: str) -> tuple[str | None, int | None]:
+def _recall(digest: str) -> tuple[str | None, int | None, str | None]:
     try:
-        run_id, step = json.loads(_note_path(digest).read_text())
+        run_id, step, uri = json.loads(_note_path(digest).read_text())
     except (OSError, ValueError):
-        return None, None
-    return run_id, step
+        return None, None, None
+    return run_id, step, uri

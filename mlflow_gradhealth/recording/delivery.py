@@ -40,3 +40,14 @@ class Delivery:
                 "and `gradhealth sync` fills the store from there.",
                 key="store",
             )
+
+
+def deliver_abandoned(server: Server, store_uri: str | None) -> None:
+    """Send what trainers on this machine left behind when they died or gave up."""
+    for spool in Spool.abandoned(server.uri):
+        try:
+            Delivery(spool, server, store_uri).send()
+        except Exception as error:
+            warn_once(f"the rows left in {spool.folder} cannot be sent to run {spool.run_id} ({redact(error)}).")
+        else:
+            spool.release()

@@ -7,6 +7,7 @@ from ..chunks import Tables
 
 class Observer(Protocol):
     critical: bool  # a critical finding has been made
+    stop: str | None  # why training should end, once `stop_on` is reached
 
     def see(self, rows: Tables, urgent: bool) -> bool:
         """On the writer thread, with new rows. Returns whether they should be uploaded at once."""
@@ -15,7 +16,7 @@ class Observer(Protocol):
         """On the sender thread, after an upload. May use the network."""
 
     def between_steps(self) -> None:
-        """On the training thread. May call the user back, or raise `TrainingStopped`."""
+        """On the training thread. Tells the user of new findings."""
 
     def finish(self) -> None:
         """On the thread that ended the run, last of all."""

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from ..config import Options
+from ..errors import TrainingStopped
 from ..records import STREAMS, Event, Record, Row
 from ..tracking.metrics import safe_key
 from ..tracking.server import RunAddress
@@ -20,7 +21,7 @@ class Recording:
         self.address, self.options = address, options
         self.streams: list[Stream] = []
         self.latest: Stream | None = None  # the one that stepped last
-        self.closed = self._rescued = False
+        self.closed = self.stopped = self._rescued = False
         self.attempt = time.time_ns() // 1000
         self._names: dict[tuple[str, object], str] = {}
         self._taken: Counter[str] = Counter()
@@ -72,10 +73,23 @@ class Recording:
         self._rescued = self.observer.critical or gradient_is_broken()
         return self._rescued
 
+    @property
+    def acts_on_findings(self) -> bool:
+        return bool(self.options.on_finding or self.options.stop_on or self.options.save_on_failure)
+
     def review_now(self) -> None:
         """Something may be certain now. Wait for the verdict only if the user acts on findings."""
-        options = self.options
-        self.writer.review(wait=bool(options.on_finding or options.stop_on or options.save_on_failure))
+        self.writer.review(wait=self.acts_on_findings)
+
+    def between_steps(self) -> None:
+        """Frameworks call this after each update. It raises `TrainingStopped` if the user asked for that."""
+        self.observer.between_steps()
+        # `save_on_failure` saves at the start of a step, so let that step come first.
+        unsaved = self.options.save_on_failure and self.observer.critical and not self._rescued
+        if self.observer.stop and not unsaved:
+            reason, self.observer.stop, self.stopped = self.observer.stop, None, True
+            self.flush()
+            raise TrainingStopped(reason)
 
     def flush(self) -> None:
         self.writer.flush()

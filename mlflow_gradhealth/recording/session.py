@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..config import Options
 from ..errors import guarded
@@ -33,6 +34,13 @@ class Session:
         self._recordings: dict[str, Recording] = {}
         self._lock = threading.RLock()
         self._claims = _Claims()
+
+    def configure(self, options: Options) -> None:
+        """What is recorded changes with the next run; what is done about findings changes now."""
+        self.options = options
+        reactions = ("on_finding", "stop_on", "save_on_failure", "silent")
+        for recording in self.open_recordings():
+            recording.options = replace(recording.options, **{name: getattr(options, name) for name in reactions})
 
     def claimed(self) -> bool:
         """Whether this thread is inside `claim`."""

@@ -98,7 +98,8 @@ class Stream:
             if self.adaptive:
                 self._schedule.look_closer(self.next_step)
         self._put(STEPS, step, [row])
-        if step == self.first_step or self._sentinel.broken != was_broken:
+        certain = step == self.first_step or self._sentinel.broken != was_broken
+        if certain or (reading.plan.probe and self.recording.acts_on_findings):
             self.recording.review_now()
 
     def _step_row(self, reading: StepReading) -> Row:

@@ -127,7 +127,7 @@ class Writer:
                 self._dropped[reason] -= count
                 if not self._dropped[reason]:
                     del self._dropped[reason]
-        if not last and self._observer.see(tables, urgent):
+        if self._observer.see(tables, urgent):
             self._sender.ask()
 
     def _open_spool(self) -> Spool:

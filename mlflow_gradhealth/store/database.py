@@ -20,12 +20,19 @@ VERSION_TABLE = "gradhealth_alembic_version"
 _BUSY_SECONDS = 30
 _MIGRATION_LOCK = 0x6772616468656C74
 
+_preferred: str | None = None
 _stores: dict[tuple[int, str], Store] = {}
 _migrating = threading.Lock()  # Alembic keeps its context in a module
 
 
+def prefer(store_uri: str | None) -> None:
+    """Let this process read from the store that it gave to `autolog()`."""
+    global _preferred
+    _preferred = store_uri
+
+
 def store_url(tracking_uri: str, store_uri: str | None = None) -> sa.URL:
-    if uri := store_uri or os.environ.get("MLFLOW_GRADHEALTH_STORE_URI"):
+    if uri := store_uri or _preferred or os.environ.get("MLFLOW_GRADHEALTH_STORE_URI"):
         return parse(uri)
     if tracking_uri.startswith("sqlite:///") and (database := sa.make_url(tracking_uri).database) != ":memory:":
         path = Path(database or "").absolute().with_name("gradhealth.db")
@@ -38,7 +45,9 @@ def parse(uri: str) -> sa.URL:
     try:
         url = sa.make_url(uri)
     except (sa.exc.ArgumentError, ValueError):
-        raise OptionError("store_uri is not a database URI. Use sqlite:///PATH or postgresql://HOST/DATABASE.") from None
+        raise OptionError(
+            "store_uri is not a database URI. Use sqlite:///PATH or postgresql://HOST/DATABASE."
+        ) from None
     backend = url.drivername.partition("+")[0]
     if backend == "sqlite" and url.database not in (None, "", ":memory:"):
         return url.set(database=os.path.abspath(url.database or ""))

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ..chunks import Tables
-from ..records import Record, Row
+from ..records import STREAMS, Record, Row
 from .tables import CHUNKS, RUNS, TABLES
 
 _BATCH = 500  # ids in one IN list
@@ -82,6 +82,14 @@ class Store:
         with self.engine.connect() as connection:
             query = runs.select().filter_by(**equal).order_by(runs.c.start_time, runs.c.run_id)
             return [dict(row) for row in connection.execute(query).mappings()]
+
+    def run_ids(self, **equal: Any) -> list[str]:
+        runs = TABLES[RUNS.name]
+        with self.engine.connect() as connection:
+            return list(connection.scalars(sa.select(runs.c.run_id).filter_by(**equal)))
+
+    def stream_keys(self, run_id: str) -> set[str]:
+        return {row["stream"] for row in self.rows(STREAMS, [run_id])}
 
     def frame(
         self,

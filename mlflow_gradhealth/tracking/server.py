@@ -118,6 +118,14 @@ class Server:
             if not (token := page.token):
                 return
 
+    def has_model(self, model_id: str) -> bool | None:
+        """Whether a logged model exists. None if the server does not say."""
+        try:
+            self.client.get_logged_model(model_id)
+        except MlflowException as error:
+            return False if error.error_code == "RESOURCE_DOES_NOT_EXIST" else None
+        return True
+
     def files(self, run_id: str, folder: str) -> dict[str, int | None]:
         """Names and sizes of the artifacts in a folder."""
         with self._asking(f"There is no run {run_id!r}."):

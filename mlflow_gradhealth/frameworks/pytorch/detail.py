@@ -116,7 +116,9 @@ class Detail:
 
     def moved(self) -> bool:
         return any(
-            reading.after is not None and isinstance(reading.weight, Digest) and (reading.after != reading.weight.sample).any()
+            reading.after is not None
+            and isinstance(reading.weight, Digest)
+            and (reading.after != reading.weight.sample).any()
             for reading in self.parameters
         )
 

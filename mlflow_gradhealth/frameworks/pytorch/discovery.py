@@ -81,8 +81,8 @@ def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
                 stack.append((name if child is inner else f"{name}.{part}" if name else part, child))
 
 
-def script_names(wanted: Collection[int], holders: Iterable[tuple[str, nn.Module]] = ()) -> dict[int, str]:
-    """Names for objects that no model lists: a plain attribute of a module, or a global variable of the script."""
+def attribute_names(wanted: Collection[int], holders: Iterable[tuple[str, nn.Module]]) -> dict[int, str]:
+    """Names of those objects that a module keeps as a plain attribute, or in a plain list or dict."""
     names: dict[int, str] = {}
     for prefix, module in holders:
         for attribute, value in vars(module).items():
@@ -93,6 +93,12 @@ def script_names(wanted: Collection[int], holders: Iterable[tuple[str, nn.Module
             for name, item in [(label, value), *((f"{label}.{key}", item) for key, item in items)]:
                 if id(item) in wanted:
                     names.setdefault(id(item), name)
+    return names
+
+
+def script_names(wanted: Collection[int], holders: Iterable[tuple[str, nn.Module]]) -> dict[int, str]:
+    """Names for objects that no model lists: a plain attribute of a module, or a global variable of the script."""
+    names = attribute_names(wanted, holders)
     # Not locals: reading them leaves a copy on the frame, which would keep a deleted model alive.
     frame: FrameType | None = sys._getframe()
     while frame:

@@ -114,7 +114,8 @@ class Model:
         return layout
 
     def keep(self, tensor: Tensor, name: str) -> None:
-        """The optimizer still holds a parameter that the model has since let go of."""
+        """Follow a tensor that the model does not list."""
+        self._searched.add(id(tensor))
         self._loose[id(tensor)] = (name, tensor)
 
 

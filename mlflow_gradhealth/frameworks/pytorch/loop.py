@@ -41,8 +41,9 @@ class Loop:
         self._forget()
         hooks = session.hooks
         hooks.replace(torch.autograd, "backward", lambda f: uncompiled(hooks, f, self._backward), "Seeing the loss")
-        before = optimizer_hooks.register_optimizer_step_pre_hook(torch._disable_dynamo(self._before_step))
-        after = optimizer_hooks.register_optimizer_step_post_hook(torch._disable_dynamo(self._after_step))
+        eager = torch._disable_dynamo  # it sets an attribute, so it takes a function and not a method
+        before = optimizer_hooks.register_optimizer_step_pre_hook(eager(lambda *step: self._before_step(*step)))
+        after = optimizer_hooks.register_optimizer_step_post_hook(eager(lambda *step: self._after_step(*step)))
         hooks.on_remove(before.remove)
         hooks.on_remove(after.remove)
         session.on_flush.append(self._hand_over)
@@ -74,7 +75,11 @@ class Loop:
         """Taken once for each step, since it reads the whole heap."""
         if self._census is None or self._census[0] is not self.thread.passes:
             found = discovery.census(self.forward.modules())
-            self._census = (self.thread.passes, [*map(weakref.ref, found.modules)], [*map(weakref.ref, found.optimizers)])
+            self._census = (
+                self.thread.passes,
+                [*map(weakref.ref, found.modules)],
+                [*map(weakref.ref, found.optimizers)],
+            )
             return found
         return discovery.Census(_alive(self._census[1]), _alive(self._census[2]))
 

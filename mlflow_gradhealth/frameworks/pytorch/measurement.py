@@ -67,7 +67,9 @@ class Measurement:
             reading.parameters, reading.activations = self.detail.parameters, self.detail.activations
         stream.record(reading)
 
-    def _before_clipping(self, norms: list[float | None], numbers: dict[str, list[float]], scale: float) -> float | None:
+    def _before_clipping(
+        self, norms: list[float | None], numbers: dict[str, list[float]], scale: float
+    ) -> float | None:
         before = {key: norm for key, norm in zip(self._ids, norms, strict=True) if norm is not None}
         touched = False
         for index, clip in reversed(list(enumerate(self._clips))):

@@ -90,7 +90,7 @@ class Trainee:
             measurement.detail.after_update()
         self._lagging.append((stream, measurement))
         self.hand_over(everything=measurement.plan.detail)
-        stream.recording.observer.between_steps()
+        stream.recording.between_steps()
 
     def hand_over(self, everything: bool = True) -> None:
         while self._lagging and (everything or len(self._lagging) > _MAX_LAG or self._lagging[0][1].ready()):
@@ -105,7 +105,12 @@ class Trainee:
         if self._track is None:
             model, me = (self._model.name, self._model.identity), weakref.proxy(self)
             self._track = Track(
-                self._loop.session, "pytorch", model, self._kind, samples=lambda: me._samples(), count=lambda: me._count()
+                self._loop.session,
+                "pytorch",
+                model,
+                self._kind,
+                samples=lambda: me._samples(),
+                count=lambda: me._count(),
             )
         return self._track
 
@@ -149,6 +154,11 @@ class Trainee:
             groups: list[dict[str, Any]] = getattr(self._optimizer(), "param_groups", [])
             given = {id(p): n for g in groups for p, n in zip(g["params"], g.get("param_names", ()), strict=False)}
             self._model.find(held, strays, self._loop.census(), self._loop.watched(), given)
+        # A plain tensor that asks for a gradient is a forgotten parameter if a module keeps it, and else an input.
+        plain = {id(t): t for look in passes.inspections for t in look.leaves if not self._model.knows([t])}
+        if plain := {key: tensor for key, tensor in plain.items() if key not in elsewhere}:
+            for key, name in discovery.attribute_names(plain, self._layout().modules).items():
+                self._model.keep(plain[key], name)
 
     def _layout(self) -> Layout:
         held = self.held()
@@ -186,4 +196,6 @@ class Trainee:
 
     def _count(self) -> int | None:
         states = getattr(self._optimizer(), "state", {}).values()
-        return max((int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=None)
+        return max(
+            (int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=None
+        )

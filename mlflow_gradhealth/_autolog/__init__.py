@@ -1,0 +1,147 @@
+"""Wires the frameworks, the recorder and live diagnosis together."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection, Mapping
+from numbers import Integral
+from typing import Any
+
+from .. import errors, frameworks
+from ..analytics.rules import RULES
+from ..config import SEVERITIES, Options, flag, ignored_rules, strings
+from ..errors import GradHealthError, OptionError, guarded
+from ..recording.session import Session
+from ..store import database
+from .live import Live
+
+Names = str | Collection[str] | None
+
+_session: Session | None = None
+_lock = threading.RLock()
+
+
+def autolog(
+    *,
+    log_every_n_steps: int | None = None,
+    log_activations: bool = True,
+    include: Names = None,
+    exclude: Names = None,
+    store_uri: str | None = None,
+    baseline: Names = None,
+    ignore: Names | Mapping[str, Names] = None,
+    on_finding: Callable[[Any], object] | None = None,
+    stop_on: str | None = None,
+    save_on_failure: bool = False,
+    disable: bool = False,
+    silent: bool = False,
+) -> None:
+    """Record every PyTorch, Keras or TensorFlow training in this process into its MLflow run, and diagnose it.
+
+    Args:
+        log_every_n_steps: Record parameters and activations in full at every n-th step. By default that is done
+            often at the start, ever less often later, and again after an upset.
+        log_activations: Whether to record the outputs of layers.
+        include: Record only these layers in detail. Names or glob patterns; a name includes the layers inside it.
+        exclude: Leave these layers out.
+        store_uri: The side store, as `sqlite:///PATH` or `postgresql://…`.
+        baseline: Ids of the runs to compare with.
+        ignore: Rules to silence, as `"dead-units"`, or as `"dead-units:decoder.*"` for some layers only.
+        on_finding: Called on the training thread with each new finding, a row as in `diagnose()`.
+        stop_on: Raise `TrainingStopped` at a finding of this severity or above: `"warning"` or `"critical"`.
+        save_on_failure: Save and upload the weights once, at the first critical finding.
+        disable: Flush, then remove every hook.
+        silent: Print no findings and no summary.
+    """
+    global _session
+    every = log_every_n_steps
+    if every is not None and (isinstance(every, bool) or not isinstance(every, Integral) or every < 1):
+        raise OptionError(f"log_every_n_steps must be a whole number from 1, or None, not {every!r}.")
+    if stop_on not in (None, *SEVERITIES[1:]):
+        raise OptionError(f"stop_on must be 'warning', 'critical' or None, not {stop_on!r}.")
+    if on_finding is not None and not callable(on_finding):
+        raise OptionError(f"on_finding must be a function, not {on_finding!r}.")
+    if store_uri is not None:
+        if not isinstance(store_uri, str):
+            raise OptionError(f"store_uri must be a string such as 'sqlite:///PATH', not {type(store_uri).__name__}.")
+        store_uri = database.parse(store_uri).render_as_string(hide_password=False)
+    options = Options(
+        log_every_n_steps=None if every is None else int(every),
+        log_activations=flag("log_activations", log_activations),
+        include=strings("include", include),
+        exclude=strings("exclude", exclude),
+        store_uri=store_uri,
+        baseline=strings("baseline", baseline),
+        ignore=ignored_rules(ignore, RULES),
+        on_finding=on_finding,
+        stop_on=stop_on,
+        save_on_failure=flag("save_on_failure", save_on_failure),
+        silent=flag("silent", silent),
+    )
+    with _lock:
+        if flag("disable", disable):
+            _stop()
+            return
+        database.prefer(store_uri)
+        if _session is None:
+            _session = Session(options, Live)
+            frameworks.install(_session)
+            # Anew each time: handlers run last in, first out, and ours must come before those of MLflow.
+            atexit.unregister(_at_exit)
+            atexit.register(_at_exit)
+        else:
+            _session.configure(options)
+
+
+def watch(model: object, optimizer: object = None) -> None:
+    """Name the model that is trained, for the rare one that discovery misses. Turns `autolog()` on if it is off."""
+    with _lock:
+        if _session is None:
+            autolog()
+        assert _session
+        if not any(watcher(model, optimizer) for watcher in _session.watchers):
+            raise GradHealthError(f"watch() takes a PyTorch, Keras or TensorFlow model, not {type(model).__name__}.")
+
+
+def flush() -> None:
+    """Make all that was recorded so far readable. Ending the run does this too."""
+    if session := _session:
+        session.flush()
+
+
+def _stop(status: str = "FINISHED") -> None:
+    global _session
+    session, _session = _session, None
+    if session:
+        try:
+            session.end_all()
+            session.runs.end_ours(status)
+        finally:
+            session.hooks.remove()
+            errors.forget_warnings()
+
+
+@guarded
+def _at_exit() -> None:
+    crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1") and "IPython" not in sys.modules
+    _stop("FAILED" if crashed else "FINISHED")
+
+
+def _main_thread_ended() -> None:
+    # Artifact stores upload through thread pools, which refuse work by the time that `atexit` runs.
+    busy = [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
+    if _session and all(thread.name.startswith(("ThreadPoolExecutor", "Mlflow")) for thread in busy):
+        guarded(_session.end_all)()
+
+
+def _forked() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _session:
+        _session.forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forked)
+getattr(threading, "_register_atexit", atexit.register)(_main_thread_ended)

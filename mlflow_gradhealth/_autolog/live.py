@@ -1,0 +1,131 @@
+"""Diagnoses a run while it trains, and gives the verdict when it ends."""
+
+import threading
+import time
+from collections import deque
+
+from ..analytics.findings import CRITICAL, INFO, as_frame
+from ..analytics.profile import summarise
+from ..analytics.reader import Reader
+from ..analytics.verdict import Verdict, assemble, verdict_of
+from ..chunks import Tables
+from ..config import at_least
+from ..errors import GradHealthError, TrainingStopped, guarded, redact, warn_once
+from ..recording.recording import Recording
+from ..records import Row
+from ..tracking.server import Server
+from ..views import console, publishing
+from .window import Window
+
+_REST = 150  # times the length of a review, before the next one that nothing calls for
+
+
+class Live:
+    """The `Observer` of a recording."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.critical = False
+        self.stop: str | None = None
+        self._recording, self._run_id = recording, recording.address.run_id
+        self._server = Server(recording.address.tracking_uri)
+        self._window, self._window_lock = Window(), threading.Lock()
+        self._next_review = 0.0
+        self._verdict: Verdict | None = None
+        self._final = self._prefetched = False
+        self._tags: dict[str, str] = {}
+        self._told: set[tuple] = set()
+        self._news: deque[Row] = deque()
+
+    def see(self, rows: Tables, urgent: bool) -> bool:
+        with self._window_lock:
+            self._window.add(rows)
+        if self._recording.closed or not (urgent or time.monotonic() >= self._next_review):
+            return False
+        began = time.thread_time()
+        news = self._note(self._review(), INFO)
+        self._next_review = time.monotonic() + _REST * (time.thread_time() - began)
+        return news
+
+    def delivered(self, final: bool) -> None:
+        options = self._recording.options
+        try:
+            if final or not self._prefetched:  # the first time, this fetches the baselines while training goes on
+                self._prefetched = True
+                reader = Reader(self._server, options.store_uri)
+                verdict = verdict_of(reader, reader.run(self._run_id))
+                if final:
+                    self._verdict, self._final = verdict, True
+                    self._tag()
+                    publishing.publish(reader, verdict)
+        except GradHealthError as error:
+            warn_once(f"the run cannot be compared with others now ({redact(error)}). `gradhealth sync` does it later.")
+            if final and not self._final:
+                self._review()
+        self._tag()
+
+    def between_steps(self) -> None:
+        while self._news:
+            row = self._news.popleft()
+            if not self._recording.options.silent:
+                console.announce(row)
+            self._call_back(row)
+
+    def finish(self) -> None:
+        verdict = self._verdict if self._final else guarded(self._review)()
+        if verdict is None or not verdict.profile.streams:
+            return
+        announced = self._told - set(map(_identity, self._news))
+        self._note(verdict, None)
+        if not self._recording.options.silent:
+            guarded(console.summary)(verdict, [_identity(row) in announced for row in verdict.findings])
+        self.stop = None
+        while self._news:
+            try:
+                self._call_back(self._news.popleft())
+            except TrainingStopped:
+                continue  # it has ended
+
+    def _review(self) -> Verdict:
+        with self._window_lock:
+            trainings, saves = self._window.trainings(), list(self._window.saves)
+        profile = summarise(trainings)
+        self._verdict = assemble({"run_id": self._run_id}, profile, profile.findings, saves)
+        return self._verdict
+
+    def _note(self, verdict: Verdict, passed_over: str | None) -> bool:
+        """Queue the findings that are new, but for those of one severity."""
+        stop_on = self._recording.options.stop_on
+        new = [row for row in verdict.findings if row["severity"] != passed_over and _identity(row) not in self._told]
+        for row in new:
+            self._told.add(_identity(row))
+            self._news.append(row)
+        # A warning that has grown critical is not told again, but it counts.
+        serious = [row for row in verdict.findings if stop_on and at_least(row["severity"], stop_on)]
+        if serious and (new or not self._recording.stopped):
+            self.stop = f"Stopped by stop_on={stop_on!r}. {console.headline(serious[0])}: {serious[0]['message']}"
+        self.critical |= verdict.status == CRITICAL
+        return bool(new)
+
+    def _call_back(self, row: Row) -> None:
+        if (on_finding := self._recording.options.on_finding) is None:
+            return
+        try:
+            on_finding(as_frame(self._run_id, [row]).iloc[0])
+        except TrainingStopped:
+            raise
+        except Exception as error:
+            warn_once(f"on_finding raised {type(error).__name__}: {redact(error)}. Training goes on.", key="on_finding")
+
+    def _tag(self) -> None:
+        if self._verdict and (tags := self._verdict.tags()) != self._tags:
+            try:
+                self._server.set_tags(self._run_id, tags)
+                self._tags = tags
+            except Exception as error:
+                warn_once(
+                    f"the tags of run {self._run_id} cannot be set ({redact(error)}).", key=f"unsent {self._run_id}"
+                )
+
+
+def _identity(row: Row) -> tuple:
+    return row["stream"], row["rule"], row["severity"] == INFO

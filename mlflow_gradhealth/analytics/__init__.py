@@ -1,0 +1,1 @@
+"""Reads what was recorded, and judges it. Needs no framework."""

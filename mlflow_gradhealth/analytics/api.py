@@ -1,0 +1,94 @@
+"""The public calls that return DataFrames."""
+
+from collections.abc import Collection, Iterable
+from numbers import Integral
+
+import pandas as pd
+
+from ..config import matches, strings
+from ..errors import OptionError
+from ..records import ACTIVATIONS, LAYERS, PARAMETERS, STEPS, WEIGHTS
+from ..store.tables import CHECKPOINTS
+from . import experiment as experiments
+from .findings import UNKNOWN
+from .loading import streams_of
+from .reader import Reader
+from .verdict import recorded, verdict_of
+
+_KINDS = {"steps": STEPS, "parameters": PARAMETERS, "activations": ACTIVATIONS}
+_STREAM_COLUMNS = ["attempt", "model", "optimizer"]
+
+
+def history(
+    run_id: str,
+    kind: str = "steps",
+    *,
+    layers: str | Collection[str] | None = None,
+    steps: int | Iterable[int] | None = None,
+) -> pd.DataFrame:
+    """What was recorded for a run: one row for each step, parameter or activation.
+
+    `layers` takes names or glob patterns, and a name includes the layers inside it. `steps` takes a step, a range
+    or a list. NaN in a number means that it is missing or not a number: the `…state` column beside it says which.
+    """
+    if kind not in _KINDS:
+        raise OptionError(f"kind must be one of {', '.join(map(repr, _KINDS))}, not {kind!r}.")
+    if layers is not None and kind == "steps":
+        raise OptionError("layers applies to kind='parameters' and kind='activations' only.")
+    patterns, wanted = strings("layers", layers), _steps(steps)
+    reader = Reader()
+    recorded(reader, run_id)
+    reader.warn()
+    store, record = reader.store, _KINDS[kind]
+    name, layout = ("parameter", WEIGHTS) if record is PARAMETERS else ("layer", LAYERS)
+    described = store.frame(layout, run_id).sort_values("step").drop_duplicates(["stream", name], keep="last")
+    names = None if layers is None else [layer for layer in set(described["layer"]) if matches(layer, patterns)]
+    frame = store.frame(record, run_id, steps=wanted, layers=names)
+    streams = pd.DataFrame(streams_of(store, run_id)).rename_axis("order").reset_index()
+    frame = frame.merge(streams[["stream", "order", *_STREAM_COLUMNS]], on="stream")
+    order = ["order", "step"]
+    if record is not STEPS:
+        frame = frame.merge(described[["stream", name, "position"]], how="left", on=["stream", name])
+        order += ["position", name]
+    return frame.sort_values(order, ignore_index=True)[[*record.columns[1:], *_STREAM_COLUMNS]]
+
+
+def _steps(steps: int | Iterable[int] | None) -> Collection[int] | None:
+    if steps is None or isinstance(steps, range):
+        return steps
+    wanted = list(steps) if isinstance(steps, Iterable) else [steps]
+    if not all(isinstance(step, Integral) for step in wanted):
+        raise OptionError(f"steps must be a step, a range or a list of steps, not {steps!r:.80}.")
+    return wanted
+
+
+def diagnose(run_id: str) -> pd.DataFrame:
+    """A run's findings, the likeliest root cause first. Empty for a healthy run; `.attrs["status"]` has its status."""
+    reader = Reader()
+    verdict = verdict_of(reader, recorded(reader, run_id))
+    if verdict.status == UNKNOWN:
+        reader.note(f"Too little of run {run_id} was recorded to call it healthy.")
+    reader.warn()
+    return verdict.frame()
+
+
+def checkpoints(run_id: str) -> pd.DataFrame:
+    """The checkpoints that a run saved or started from, in order of time."""
+    reader = Reader()
+    verdict = verdict_of(reader, recorded(reader, run_id))
+    reader.warn()
+    return checkpoint_frame(verdict.checkpoints)
+
+
+def checkpoint_frame(entries: list[dict]) -> pd.DataFrame:
+    columns = CHECKPOINTS.columns[1:]
+    frame = pd.DataFrame([[entry[name] for name in columns] for entry in entries], columns=columns, dtype=object)
+    return frame.astype({"step": "Int64", "verified": bool, "time": float, "attempt": "int64"})
+
+
+def scan(experiment: str | int) -> pd.DataFrame:
+    """One row for each run of an experiment, given by name or id: its status, first finding and checkpoints."""
+    reader = Reader()
+    frame = experiments.table(reader, experiments.verdicts(reader, reader.experiment(str(experiment))[0]))
+    reader.warn()
+    return frame

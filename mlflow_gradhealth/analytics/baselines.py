@@ -1,0 +1,115 @@
+"""Chooses the runs that a run is compared with."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..errors import GradHealthError
+from ..records import Row
+from .findings import CRITICAL, WARNING
+from .profile import Profile, profile_of
+from .reader import Reader
+
+HOW_MANY = 3
+_MOST_TAGGED = 8
+_LOOK_BACK = 30  # earlier runs that are opened in the search
+_FEWEST_STEPS = 20  # a smoke test is no baseline
+_ALIKE = 0.7
+
+
+@dataclass
+class Choice:
+    runs: list[Row] = field(default_factory=list)
+    reason: str = "no earlier healthy run of this architecture was found in the experiment"
+
+
+def shapes_of(streams: Sequence[Row]) -> Counter[str]:
+    return sum((Counter(stream["shapes"]) for stream in streams), Counter())
+
+
+def likeness(ours: Counter[str], theirs: Counter[str]) -> float:
+    """Share of the matrices that the models have in common, by shape, so that names and wrappers do not count."""
+    matrices = [Counter({shape: n for shape, n in side.items() if "x" in shape}) for side in (ours, theirs)]
+    ours, theirs = matrices if all(matrices) else (ours, theirs)
+    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+
+
+def same_architecture(ours: Profile, theirs: Profile) -> bool:
+    return likeness(shapes_of(ours.latest_streams), shapes_of(theirs.latest_streams)) >= _ALIKE
+
+
+def named(reader: Reader, run: Row, profile: Profile, given: Sequence[str]) -> Choice | None:
+    """The baselines that a person chose: in the call, in `autolog()`, or by a tag."""
+    if given:
+        if list(given) == [run["run_id"]]:
+            raise GradHealthError("A run cannot be its own baseline.")
+        runs = [reader.run(run_id) for run_id in dict.fromkeys(given) if run_id != run["run_id"]]
+        for other in runs:
+            if not profile_of(reader, other).steps:
+                raise GradHealthError(f"Baseline run {other['run_id']} has no gradient record.")
+        return Choice(runs, "given")
+    if profile.options["baseline"]:
+        try:
+            return named(reader, run, profile, profile.options["baseline"])
+        except GradHealthError as error:
+            return Choice(reason=f"the baseline given to autolog() cannot be used. {error}".rstrip("."))
+    tagged = [other for other in reader.runs(run["experiment_id"]) if other["is_baseline"]]
+    if run["is_baseline"]:
+        return Choice(reason="this run is itself tagged as a baseline")
+    usable = [other for other in tagged if same_architecture(profile, profile_of(reader, reader.filled(other)))]
+    return Choice(usable[-_MOST_TAGGED:], "tagged as baselines") if usable else None
+
+
+def predecessors(reader: Reader, run: Row, profile: Profile) -> Choice:
+    earlier = [
+        other
+        for other in reader.runs(run["experiment_id"])
+        if other["run_state"] == "FINISHED"
+        and other["run_id"] != run["run_id"]
+        and (other["end_time"] or 0) <= run["start_time"]
+        # The tag holds that run's own comparison. Working it out here would go back through the whole experiment.
+        and other["tagged_status"] not in (WARNING, CRITICAL)
+    ]
+    earlier.sort(key=lambda other: (other["tagged_status"] is not None, other["end_time"] or 0), reverse=True)
+    chosen: list[Row] = []
+    for other in earlier[:_LOOK_BACK]:
+        theirs = profile_of(reader, reader.filled(other))
+        if fit_to_serve(theirs) and same_architecture(profile, theirs):
+            chosen.insert(0, other)
+            if len(chosen) == HOW_MANY:
+                break
+    return Choice(chosen, "the latest healthy runs before it") if chosen else Choice()
+
+
+def fit_to_serve(profile: Profile) -> bool:
+    return profile.clean and profile.steps >= _FEWEST_STEPS
+
+
+class Consensus:
+    """Baselines for the runs of a whole experiment, whatever their order: the recipe that most healthy runs share."""
+
+    def __init__(self, runs: Sequence[tuple[Row, Profile]]) -> None:
+        self._fit = [pair for pair in runs if pair[0]["run_state"] == "FINISHED" and fit_to_serve(pair[1])]
+        self._leaders: dict[frozenset, list[Row]] = {}
+
+    def choose(self, run: Row, profile: Profile) -> Choice:
+        key = frozenset(shapes_of(profile.latest_streams).items())
+        if key not in self._leaders:
+            self._leaders[key] = self._leading(profile)
+        leaders = self._leaders[key]
+        if any(other is run for other in leaders):
+            return Choice(reason="it follows the experiment's leading recipe")
+        if not leaders:
+            return Choice(reason="the experiment has no healthy run of this architecture")
+        spread = sorted({round(i * (len(leaders) - 1) / (HOW_MANY - 1)) for i in range(HOW_MANY)})
+        return Choice([leaders[i] for i in spread], "the experiment's leading recipe")
+
+    def _leading(self, profile: Profile) -> list[Row]:
+        groups: dict[str, list[tuple[float, Row]]] = {}
+        for run, theirs in self._fit:
+            if same_architecture(profile, theirs):
+                loss = float("inf") if theirs.final_loss is None else theirs.final_loss
+                groups.setdefault(theirs.recipe, []).append((loss, run))
+        ranked = [sorted(group, key=lambda entry: (entry[0], entry[1]["run_id"])) for group in groups.values()]
+        best = min(ranked, key=lambda g: (-min(len(g), HOW_MANY), g[len(g) // 2][0], g[0][1]["run_id"]), default=[])
+        return [run for _, run in best]

@@ -1,0 +1,50 @@
+"""What a rule reports, and what a list of findings says about a run."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from ..config import SEVERITIES
+from ..records import Row
+
+INFO, WARNING, CRITICAL = SEVERITIES
+HEALTHY, UNKNOWN = "healthy", "unknown"
+COLUMNS = [
+    "run_id",
+    "rule",
+    "severity",
+    "layer",
+    "step",
+    "message",
+    "advice",
+    "last_good_checkpoint",
+    "first_bad_checkpoint",
+    "last_good_url",
+    "first_bad_url",
+    "attempt",
+    "model",
+    "optimizer",
+]
+
+
+@dataclass
+class Finding:
+    severity: str
+    layer: str | None
+    step: int
+    message: str
+    advice: str
+    layers: Sequence[str] = ()  # all that it is about, if more than `layer`: `ignore` must match each
+    rule: str = ""  # filled in from the rule that made it
+
+
+def status_of(findings: Iterable[Row], enough: bool) -> str:
+    """`enough` is whether the record is long enough to call a run healthy."""
+    worst = max((row["severity"] for row in findings), key=SEVERITIES.index, default=INFO)
+    return worst if worst != INFO else HEALTHY if enough else UNKNOWN
+
+
+def as_frame(run_id: str, findings: Sequence[Row]) -> pd.DataFrame:
+    rows = [[run_id, *(row.get(name) for name in COLUMNS[1:])] for row in findings]
+    return pd.DataFrame(rows, columns=COLUMNS, dtype=object).astype({"step": "int64", "attempt": "int64"})

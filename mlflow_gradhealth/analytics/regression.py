@@ -1,0 +1,2 @@
+def judge(reader, run, profile, baselines):
+    return profile.findings

@@ -1,0 +1,180 @@
+"""The record of one model under one optimizer, in the shapes that rules read it in."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..records import INPUT, NON_FINITE, Event, Role, Row
+
+_LIVE_PATIENCE = 3
+
+
+class Training:
+    """Frames hold rows of the records of the same names. Parameters and activations may be thinned to some steps."""
+
+    def __init__(
+        self,
+        stream: Row,
+        steps: pd.DataFrame,
+        parameters: pd.DataFrame,
+        activations: pd.DataFrame,
+        layers: pd.DataFrame,
+        weights: pd.DataFrame,
+        events: pd.DataFrame,
+        ended: bool = False,
+    ) -> None:
+        self.stream, self.steps, self.parameters, self.activations = stream, steps, parameters, activations
+        self.events, self._described = events, (layers, weights)
+        self.finished = ended or bool((events["kind"] == Event.ENDED).any())
+        self.first_step = int(stream["first_step"])
+        self.last_step = int(steps["step"].iloc[-1]) if len(steps) else self.first_step - 1
+        self.length = self.last_step + 1 - self.first_step
+        self.others: list[Training] = []  # the other streams of its attempt
+        self._grids: dict[tuple[str, str], pd.DataFrame] = {}
+
+    def until(self, step: int, ended: bool = True) -> "Training":
+        """The record up to and including a step."""
+        frames = (self.steps, self.parameters, self.activations, *self._described, self.events)
+        steps, parameters, activations, layers, weights, events = (frame[frame["step"] <= step] for frame in frames)
+        part = Training(self.stream, steps, parameters, activations, layers, weights, events, ended)
+        part.others = self.others
+        return part
+
+    def lasted(self, steps: int) -> bool:
+        """Whether it has had time to show what takes this many steps. One that is still going is given longer."""
+        return self.length >= steps * (1 if self.finished else _LIVE_PATIENCE)
+
+    @property
+    def resumed(self) -> bool:
+        return self.first_step > 0 or bool(self.stream["resumed_from"])
+
+    # The model
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """By name, in execution order. `ran` is whether it ever did, and NaN where that is unknown."""
+        rows = self._described[0].sort_values("step")
+        ran = rows["ran"].astype(float)
+        latest = rows.assign(ran=ran).sort_values("ran", kind="stable", na_position="first")
+        latest = latest.drop_duplicates("layer", keep="last").set_index("layer")
+        return latest.assign(idle=latest["ran"] == 0).sort_values(["idle", "position"])
+
+    @cached_property
+    def weights(self) -> pd.DataFrame:
+        """As last described, by name, in the order in which their layers run."""
+        rows = self._described[1].sort_values("step").drop_duplicates("parameter", keep="last").set_index("parameter")
+        known = self.layers.assign(depth=np.arange(len(self.layers))).reindex(rows["layer"])
+        rows = rows.assign(**{name: known[name].to_numpy() for name in ("depth", "role", "ran")})
+        rows["matrix"] = [sum(int(n) > 1 for n in shape.split("x") if n) > 1 for shape in rows["shape"]]
+        rows["matrix"] = (rows["matrix"] | (rows["fan_in"].astype(float) > 1)) & (rows["role"] != Role.NORM)
+        rows["trained"] = rows["trainable"].eq(True) & ((rows["holder"] == "this") | (not self.stream["optimizer"]))
+        return rows.sort_values(["depth", "position"], na_position="first")
+
+    @cached_property
+    def matrices(self) -> pd.Index:
+        """The weight matrices and kernels that this optimizer trains."""
+        return self.weights.index[self.weights["matrix"] & self.weights["trained"]]
+
+    def layer_of(self, parameter: str) -> str:
+        return str(self.weights.at[parameter, "layer"])
+
+    def layers_of(self, parameters: Any) -> list[str]:
+        return list(dict.fromkeys(self.weights.loc[parameters, "layer"]))
+
+    def events_of(self, kind: Event) -> list[Any]:
+        rows = self.events[self.events["kind"] == kind].sort_values(["step", "number"])
+        return list(rows.astype(object).where(rows.notna(), None).itertuples()) if len(rows) else []
+
+    # Each step
+
+    @cached_property
+    def taken(self) -> pd.DataFrame:
+        """By step, without those that a loss scaler skipped."""
+        return self.steps[~self.steps["skipped"].to_numpy(bool)].set_index("step")
+
+    def finite(self, column: str) -> pd.Series:
+        values = self.taken[column].astype(float)
+        return values[np.isfinite(values)]
+
+    @cached_property
+    def loss(self) -> pd.Series:
+        return self.finite("loss")
+
+    @cached_property
+    def broke_at(self) -> int | None:
+        """The first step whose gradient was NaN or infinite and was applied."""
+        bad = self.taken.index[self.taken["grad_state"].isin(NON_FINITE)]
+        blind = self.taken["grad_state"].isin(["none", "unavailable"]) & self.taken["loss_state"].eq("nan")
+        return int(min([*bad[:1], *self.taken.index[blind][:1]])) if len(bad) or blind.any() else None
+
+    @cached_property
+    def start_loss(self) -> float:
+        if self.loss.empty:
+            return math.nan
+        first = self.loss.iloc[: int(np.clip(len(self.loss) // 30, 1, 9))]
+        return float(min(first.median(), 1.5 * abs(first.iloc[0])))  # the first update may already have ruined it
+
+    @cached_property
+    def final_loss(self) -> float:
+        recent = self.loss[self.loss.index > self.last_step - max(3, self.length // 10)]
+        return float(recent.median()) if len(recent) else math.nan
+
+    # Detail steps
+
+    def parameter(self, column: str) -> pd.DataFrame:
+        """A statistic by step and parameter, on the detail steps that were taken."""
+        return self._grid("parameter", column)
+
+    def activation(self, column: str) -> pd.DataFrame:
+        """A statistic by step and layer."""
+        return self._grid("layer", column)
+
+    @cached_property
+    def initial(self) -> pd.DataFrame:
+        """`weights`, with the parameter rows of the first step."""
+        rows = self.parameters[self.parameters["step"] == self.first_step].set_index("parameter")
+        return self.weights.join(rows.drop(columns=["stream", "step", "layer"]))
+
+    @cached_property
+    def first_pass(self) -> pd.DataFrame:
+        """The first activations that were seen, by layer in execution order, with their root mean square."""
+        rows = self.activations[self.activations["step"] == self.activations["step"].min()].set_index("layer")
+        rows = self.layers[["role", "curve", "kind"]].join(rows, how="inner")
+        return rows.assign(rms=np.hypot(rows["mean"], rows["std"]))
+
+    @cached_property
+    def output(self) -> str | None:
+        """The last layer that the gradient came through."""
+        rows = self.first_pass.drop(index=INPUT, errors="ignore")
+        reached = rows[rows["grad_state"] != "none"]
+        return next(reversed((reached if len(reached) else rows).index), None)
+
+    def _grid(self, by: str, column: str) -> pd.DataFrame:
+        if (by, column) not in self._grids:
+            rows, steps, names, at = self._parameter_places if by == "parameter" else self._activation_places
+            numeric = not column.endswith("state")
+            grid = np.full((len(steps), len(names)), np.nan if numeric else None, dtype=float if numeric else object)
+            grid[at] = rows[column].to_numpy(grid.dtype)
+            self._grids[by, column] = pd.DataFrame(grid, index=steps, columns=names, dtype=grid.dtype)
+        return self._grids[by, column]
+
+    @cached_property
+    def _parameter_places(self) -> tuple:
+        rows = self.parameters
+        rows = rows[rows["detail"].to_numpy(bool) & rows["step"].isin(self.taken.index)]
+        return _places(rows, "parameter", self.weights.index)
+
+    @cached_property
+    def _activation_places(self) -> tuple:
+        seen = self.layers.index[self.layers.index.isin(self.activations["layer"].unique())]
+        return _places(self.activations, "layer", seen)
+
+
+def _places(rows: pd.DataFrame, by: str, names: pd.Index) -> tuple:
+    columns = names.get_indexer(rows[by])
+    rows, columns = rows[columns >= 0], columns[columns >= 0]
+    steps, positions = np.unique(rows["step"].to_numpy(np.int64), return_inverse=True)
+    return rows, pd.Index(steps), names, (positions, columns)

@@ -1,0 +1,110 @@
+"""The commands that only read."""
+
+import click
+
+from ..analytics import api, experiment
+from ..analytics.findings import UNKNOWN
+from ..analytics.reader import Reader
+from ..analytics.verdict import Verdict, recorded, verdict_of
+from ..views import comparison, console
+from .output import emit, fail_on_option, format_option, gate, progress
+
+
+def _gate(fail_on: str | None, verdict: Verdict, blind: str | None = None) -> None:
+    if verdict.status == UNKNOWN:
+        blind = "too little was recorded to judge this run"
+    gate(fail_on, [row["severity"] for row in verdict.findings], blind)
+
+
+@click.command()
+@click.argument("run_id")
+@format_option
+@fail_on_option
+def diagnose(run_id: str, form: str, fail_on: str | None) -> None:
+    """Say what went wrong in a run, the likeliest root cause first."""
+    reader = Reader()
+    verdict = verdict_of(reader, recorded(reader, run_id))
+    reader.warn()
+    if form == "table":
+        console.show_verdict(console.terminal(), verdict)
+    else:
+        emit(verdict.frame(), form)
+    _gate(fail_on, verdict)
+
+
+@click.command()
+@click.argument("run_id")
+@click.option("--baseline", multiple=True, metavar="RUN_ID", help="Compare with this run. May be given several times.")
+@format_option
+@fail_on_option
+def compare(run_id: str, baseline: tuple[str, ...], form: str, fail_on: str | None) -> None:
+    """Compare a run with its baselines: those given, else those tagged, else the latest healthy runs before it."""
+    result = comparison.compare(run_id, [one for given in baseline for one in given.split(",")])
+    if form == "table":
+        result._show(console.terminal())
+    else:
+        emit(result.findings, form)
+    choice = result._verdict.baselines
+    if fail_on and not choice.runs:
+        gate(fail_on, [], f"there is no baseline, since {choice.reason}")
+    _gate(fail_on, result._verdict)
+
+
+@click.command()
+@click.argument("name_or_id", metavar="EXPERIMENT")
+@format_option
+@fail_on_option
+def scan(name_or_id: str, form: str, fail_on: str | None) -> None:
+    """Judge every run of an experiment, given by name or id."""
+    reader = Reader()
+    verdicts = experiment.verdicts(reader, reader.experiment(name_or_id)[0], progress)
+    runs = experiment.table(reader, verdicts)
+    reader.warn()
+    if form != "table":
+        emit(runs, form)
+    elif verdicts:
+        console.show_scan(console.terminal(), runs)
+    else:
+        click.echo("The experiment has no runs.")
+    unknown = sum(verdict.status == UNKNOWN for verdict in verdicts)
+    blind = f"the health of {unknown} of the runs is unknown" if unknown else None if verdicts else "there are no runs"
+    gate(fail_on, [row["severity"] for verdict in verdicts for row in verdict.findings], blind)
+
+
+_BRIEF = {
+    "steps": ["step", "loss", "lr", "grad_norm", "grad_state", "step_time"],
+    "parameters": ["step", "parameter", "grad_state", "grad_norm", "weight_std", "update_ratio"],
+    "activations": ["step", "layer", "state", "mean", "std", "zero_fraction", "dead_fraction", "grad_norm"],
+}
+
+
+@click.command()
+@click.argument("run_id")
+@click.option("--kind", type=click.Choice(list(_BRIEF)), default="steps", show_default=True)
+@click.option("--layer", multiple=True, help="A layer's name or a glob pattern. May be given several times.")
+@click.option("--step", multiple=True, type=int, help="May be given several times.")
+@format_option
+def history(run_id: str, kind: str, layer: tuple[str, ...], step: tuple[int, ...], form: str) -> None:
+    """Print what was recorded for a run. The table has the main columns; JSON and CSV have all."""
+    frame = api.history(run_id, kind, layers=layer or None, steps=step or None)
+    if form == "table":
+        varying = [name for name in ("attempt", "model", "optimizer") if frame[name].nunique() > 1]
+        click.echo(frame[varying + _BRIEF[kind]].map(lambda value: console.cell(value).plain).to_string(index=False))
+    else:
+        emit(frame, form)
+
+
+@click.command()
+@click.argument("run_id")
+@format_option
+def checkpoints(run_id: str, form: str) -> None:
+    """List the checkpoints that a run saved or started from."""
+    frame = api.checkpoints(run_id)
+    if form != "table":
+        emit(frame, form)
+    elif frame.empty:
+        click.echo("The run saved no checkpoint.")
+    else:
+        frame["status"] = frame["status"].where(frame["verified"], frame["status"] + ", unverified")
+        frame["host"] = frame["host"].where(frame["url"].isna(), None)
+        console.terminal().print(console.table(frame[["step", "status", "action", "uri", "host"]]))

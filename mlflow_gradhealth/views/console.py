@@ -1,0 +1,154 @@
+"""Verdicts as text for a terminal. Users' names are only ever `Text`, never markup."""
+
+import re
+import sys
+import textwrap
+from collections.abc import Sequence
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..analytics.findings import HEALTHY, INFO, UNKNOWN
+from ..analytics.verdict import Verdict
+from ..records import Row
+
+STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "healthy": "green", "unknown": "magenta"}
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def terminal(stderr: bool = False) -> Console:
+    file = sys.stderr if stderr else sys.stdout
+    # In a pipe or a log there is no width to keep to, and a wrapped id cannot be searched for.
+    width = None if getattr(file, "isatty", bool)() else 200
+    return Console(file=file, width=width, force_jupyter=False, highlight=False, markup=False, emoji=False)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Without control characters, which a terminal would obey."""
+    return Text(_CONTROL.sub("\ufffd", str(value)), style)
+
+
+def headline(finding: Row) -> str:
+    where = f", first in {finding['layer']}" if finding["layer"] else ""
+    return f"{finding['rule']}  from step {finding['step']}{where}"
+
+
+def show_finding(out: Console, finding: Row, *, links: bool = True, several_models: bool = False) -> None:
+    severity = finding["severity"]
+    model = f"  ({' / '.join(filter(None, (finding['model'], finding['optimizer'])))})" if several_models else ""
+    head = Text.assemble("gradhealth  ", (severity, STYLES[severity]), "  ", plain(headline(finding) + model, "bold"))
+    out.print(head, soft_wrap=True)
+    _paragraph(out, finding["message"])
+    _paragraph(out, f"Try: {finding['advice']}")
+    if links and severity != INFO:
+        _checkpoints(out, finding)
+
+
+def _paragraph(out: Console, text: str, style: str = "") -> None:
+    for line in textwrap.wrap(text, min(out.width, 120) - 2, break_long_words=False, break_on_hyphens=False):
+        out.print(plain(f"  {line}", style), soft_wrap=True)
+
+
+def _checkpoints(out: Console, finding: Row) -> None:
+    for label, side in (("last good", "last_good"), ("first bad", "first_bad")):
+        if uri := finding[f"{side}_checkpoint"]:
+            out.print(Text.assemble((f"  {label}  ", "dim"), plain(uri)), soft_wrap=True)
+            if url := finding[f"{side}_url"]:
+                out.print(plain(f"             {url}", "dim"), soft_wrap=True)
+
+
+def announce(finding: Row) -> None:
+    show_finding(terminal(stderr=True), finding)
+
+
+def status_line(verdict: Verdict) -> Text:
+    run, steps, status = verdict.run, verdict.profile.steps, verdict.status
+    facts = [f"{steps:,} step{'s' * (steps != 1)}"]
+    if status == UNKNOWN:
+        facts.append("too little was recorded to say")
+    if verdict.first:
+        facts.append(f"likeliest cause: {verdict.first['rule']}")
+    if count := len(verdict.baselines.runs):
+        facts.append(f"compared with {count} baseline run{'s' * (count != 1)}")
+    name = f"{run['run_name']} ({run['run_id']})" if run.get("run_name") else run["run_id"]
+    return Text.assemble("gradhealth  ", (status, STYLES[status]), "  ", plain(f"run {name}: {', '.join(facts)}"))
+
+
+def summary(verdict: Verdict, announced: Sequence[bool]) -> None:
+    """At the end of a run. Findings that were `announced` while it trained are not spelled out again."""
+    out = terminal(stderr=True)
+    out.print(status_line(verdict), soft_wrap=True)
+    if verdict.status in (HEALTHY, UNKNOWN):
+        return
+    several = len(verdict.profile.latest_streams) > 1
+    for finding, told in zip(verdict.findings, announced, strict=True):
+        if finding["severity"] == INFO:
+            continue
+        if not told:
+            show_finding(out, finding, links=finding is verdict.first, several_models=several)
+        elif finding is verdict.first:
+            _checkpoints(out, finding)
+    out.print(plain(f"  In full: gradhealth diagnose {verdict.run['run_id']}", "dim"), soft_wrap=True)
+
+
+def show_verdict(out: Console, verdict: Verdict) -> None:
+    out.print(status_line(verdict), soft_wrap=True)
+    several, linked = len(verdict.profile.latest_streams) > 1, []
+    for finding in verdict.findings:
+        out.print()
+        pair = (finding["last_good_checkpoint"], finding["first_bad_checkpoint"])
+        show_finding(out, finding, links=pair not in linked, several_models=several)
+        linked.append(pair)
+    if verdict.findings:
+        out.print()
+    choice = verdict.baselines
+    names = ", ".join(f"{run['run_name']} ({run['run_id'][:8]})" for run in choice.runs)
+    _paragraph(out, f"Baselines, {choice.reason}: {names}." if names else f"No baseline: {choice.reason}.", "dim")
+    for note in verdict.notes:
+        _paragraph(out, note, "dim")
+
+
+def cell(value: object) -> Text:
+    if value is None or value is pd.NA or value != value:
+        return Text("")
+    return plain(f"{value:.3g}" if isinstance(value, float) else value)
+
+
+def table(frame: pd.DataFrame) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for name in frame.columns:
+        numeric = pd.api.types.is_numeric_dtype(frame[name])
+        result.add_column(plain(name), justify="right" if numeric else "left", overflow="fold")
+    for row in frame.astype(object).itertuples(index=False):
+        cells = [cell(value) for value in row]
+        for name, text in zip(frame.columns, cells, strict=True):
+            if name == "status":
+                text.stylize(STYLES.get(text.plain, ""))
+        result.add_row(*cells)
+    return result
+
+
+def show_scan(out: Console, runs: pd.DataFrame) -> None:
+    shown = runs.assign(run=runs["run_name"], id=runs["run_id"])
+    out.print(table(shown[["run", "status", "finding", "step", "peak_lr", "final_loss", "id"]]))
+    flagged = runs[runs["finding"].notna()]
+    for row in flagged.astype(object).to_dict("records"):
+        if row["last_good_checkpoint"] or row["first_bad_checkpoint"] or row["model_versions"]:
+            out.print()
+            out.print(plain(f"{row['run_name']}: {headline(row | {'rule': row['finding']})}", "bold"), soft_wrap=True)
+            _checkpoints(out, row)
+            if row["model_versions"]:
+                _paragraph(out, f"Registered from this run: {row['model_versions'].replace(',', ', ')}", "yellow")
+    rates = runs.dropna(subset="peak_lr")
+    if rates["peak_lr"].nunique() > 1:
+        out.print()
+        for label, rows in (
+            ("Healthy", rates[rates["status"] == HEALTHY]),
+            ("Flagged", rates[rates["finding"].notna()]),
+        ):
+            if len(rows):
+                values = ", ".join(dict.fromkeys(f"{rate:.3g}" for rate in sorted(rows["peak_lr"])))
+                out.print(plain(f"{label} runs had peak learning rates of {values}."))
