@@ -262,7 +262,7 @@ SAVES = Record(
         _STREAM,
         Field("step", int, "Updates done when the checkpoint was written."),
         _TIME,
-        Field("action", str, "`saved`, `loaded`, or `uploaded`: given the MLflow `uri`."),
+        Field("action", str, "`saved`, `loaded`, `uploaded` as `uri`, or `rescued` by `save_on_failure`."),
         Field("fingerprint", str, "Hash of the size and parts of the weights file."),
         Field("size", int, "Bytes in the weights file."),
         Field("host", str, "Name of the machine."),

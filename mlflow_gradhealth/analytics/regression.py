@@ -1,2 +1,60 @@
-def judge(reader, run, profile, baselines):
-    return profile.findings
+"""Sets a run's trainings against those of its baselines, and merges what that shows with the run's own findings."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields
+
+import pandas as pd
+
+from ..records import Row
+from . import loading, rules
+from .baselines import likeness
+from .contrast import Contrast
+from .findings import INFO, Finding
+from .profile import Profile, finding_row, profile_of
+from .reader import Reader
+
+_COMMIT = "(source commit)"
+
+
+def contrasts(reader: Reader, run: Row, profile: Profile, baselines: Sequence[Row]) -> list[Contrast]:
+    """One for each stream of the latest attempt, against the most similar stream of each baseline."""
+    found = []
+    trainings = [loading.load(reader.store, run["run_id"], stream, True) for stream in profile.latest_streams]
+    for place, (stream, training) in enumerate(zip(profile.latest_streams, trainings, strict=True)):
+        training.others = [other for other in trainings if other is not training]
+        theirs = []
+        for other in baselines:
+            streams = list(enumerate(profile_of(reader, other).latest_streams))
+            shapes = Counter(stream["shapes"])
+            _, twin = max(streams, key=lambda s: (likeness(shapes, Counter(s[1]["shapes"])), -abs(s[0] - place)))
+            theirs.append((other, loading.load(reader.store, other["run_id"], twin, True)))
+        own = [row for row in profile.findings if row["stream"] == stream["stream"]]
+        found.append(Contrast(run, training, theirs, own))
+    return found
+
+
+def judge(reader: Reader, run: Row, profile: Profile, baselines: Sequence[Row]) -> list[Row]:
+    """All of the run's findings, in order."""
+    rows = []
+    for contrast in contrasts(reader, run, profile, baselines):
+        stream = contrast.training.stream["stream"]
+        own = [row for row in profile.findings if row["stream"] == stream]
+        findings = [Finding(**{field.name: row[field.name] for field in fields(Finding)}) for row in own]
+        new = [found for rule in rules.RULES.values() if rule.compares for found in rules.apply(rule, contrast)]
+        merged = rules.ordered([*findings, *rules.ordered(new, profile.options["ignore"])], ())
+        rows += [finding_row(finding, contrast.training) for finding in merged]
+    rows.sort(key=lambda row: row["severity"] == INFO)
+    return rows + [row for row in profile.findings if row["attempt"] != profile.attempt]
+
+
+def differing_params(run: Row, baselines: Sequence[Row]) -> pd.DataFrame:
+    """The MLflow parameters, and the source commit, whose value no baseline has."""
+    ours, *theirs = (json.loads(row["params"]) | {_COMMIT: row["source_commit"]} for row in (run, *baselines))
+    rows = []
+    for name in sorted({name for params in (ours, *theirs) for name in params}) if theirs else ():
+        values = list(dict.fromkeys(params.get(name) for params in theirs))
+        if ours.get(name) not in values:
+            rows.append([name, ours.get(name), ", ".join(value for value in values if value is not None) or None])
+    return pd.DataFrame(rows, columns=["param", "value", "baseline_value"], dtype=object)

@@ -54,7 +54,7 @@ class _Commands(click.Group):
                 raise
             message = str(getattr(error, "orig", None) or error)
         click.echo(f"gradhealth: {redact(message)}", err=True)
-        ctx.exit(2)
+        raise click.exceptions.Exit(2)
 
 
 def _explains_itself(error: Exception) -> bool:

@@ -94,6 +94,12 @@ def summary(verdict: Verdict, announced: Sequence[bool]) -> None:
     out.print(plain(f"  In full: gradhealth diagnose {verdict.run['run_id']}", "dim"), soft_wrap=True)
 
 
+def baselines_line(verdict: Verdict) -> str:
+    choice = verdict.baselines
+    names = ", ".join(f"{run['run_name']} ({run['run_id'][:8]})" for run in choice.runs)
+    return f"Baselines, {choice.reason}: {names}." if names else f"No baseline: {choice.reason}."
+
+
 def show_verdict(out: Console, verdict: Verdict) -> None:
     out.print(status_line(verdict), soft_wrap=True)
     several, linked = len(verdict.profile.latest_streams) > 1, []
@@ -104,9 +110,7 @@ def show_verdict(out: Console, verdict: Verdict) -> None:
         linked.append(pair)
     if verdict.findings:
         out.print()
-    choice = verdict.baselines
-    names = ", ".join(f"{run['run_name']} ({run['run_id'][:8]})" for run in choice.runs)
-    _paragraph(out, f"Baselines, {choice.reason}: {names}." if names else f"No baseline: {choice.reason}.", "dim")
+    _paragraph(out, baselines_line(verdict), "dim")
     for note in verdict.notes:
         _paragraph(out, note, "dim")
 

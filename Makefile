@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Installed first and alone, so that no other package picks the version.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint docs
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/gradhealth demo
+
+test: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest -n 2 --dist loadfile -rs $(ARGS)
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/dev.stamp
+	$(BIN)/python -m tests.project.generated
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+	@echo "Installing into $(VENV). The first time, this takes a few minutes."
+	$(PIP) $(TORCH)
+	$(PIP) --editable '.[$*]'
+	touch $@

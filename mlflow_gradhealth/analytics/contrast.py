@@ -1,0 +1,118 @@
+"""One training beside its baselines, aligned by step and by parameter."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ..records import Row
+from . import changes, outcome, signs
+from .findings import INFO
+from .matching import match
+from .outcome import Outcome
+from .training import Training
+
+
+class Contrast:
+    def __init__(
+        self, run: Row, training: Training, baselines: Sequence[tuple[Row, Training]], own: Sequence[Row] = ()
+    ) -> None:
+        """`own` are the training's findings apart from any baseline."""
+        self.run, self.training = run, training
+        self.own = [row for row in own if row["severity"] != INFO]
+        self.runs, self.baselines = [row for row, _ in baselines], [other for _, other in baselines]
+        self.pairs = [match(training.weights, other.weights) for other in self.baselines]
+        self.until = min(other.last_step for other in (training, *self.baselines))
+        self.since = max(other.first_step for other in (training, *self.baselines))
+
+    def theirs(self, column: str) -> list[pd.DataFrame]:
+        """Each baseline's `parameter(column)`, under our names."""
+        return [self._renamed(other.parameter(column).T, pairs).T for other, pairs in self._paired]
+
+    def their_initial(self, column: str) -> pd.DataFrame:
+        """A column of `initial` under our names, one column for each baseline."""
+        return pd.concat(
+            [self._renamed(o.initial[column], pairs) for o, pairs in self._paired], axis=1, ignore_index=True
+        )
+
+    def renamed(self, values: Sequence[pd.Series]) -> pd.DataFrame:
+        """One series by parameter for each baseline, under our names."""
+        return pd.concat(
+            [self._renamed(v, p) for v, p in zip(values, self.pairs, strict=True)], axis=1, ignore_index=True
+        )
+
+    def ratio(self, column: str) -> pd.DataFrame:
+        """By our detail step and parameter: our statistic over the baselines' geometric mean at that step."""
+        ours = self.training.parameter(column).loc[self.since : self.until]
+        with np.errstate(all="ignore"):
+            logs = [np.log(_at(grid, ours.index)) for grid in self.theirs(column)]
+            return ours / np.exp(np.mean(logs, axis=0))
+
+    @cached_property
+    def init_change(self) -> changes.InitChange | None:
+        return changes.of_init(self)
+
+    @cached_property
+    def step_change(self) -> changes.StepChange | None:
+        return changes.of_rate(self) or changes.of_effective_step(self)
+
+    @cached_property
+    def other_loss(self) -> bool:
+        """Whether the same initial weights give quite another loss: it is another function, or of other data."""
+        starts = [other.start_loss for other in self.baselines]
+        if self.training.first_step != self.since or min(starts) <= 0 or self.training.start_loss <= 0:
+            return False
+        if self.init_change and not (self.step_change and self.step_change.effective):
+            return False
+        return not min(starts) / 2 < self.training.start_loss < 2 * max(starts) and bool(
+            np.isfinite(self.training.start_loss)
+        )
+
+    @cached_property
+    def outcome(self) -> Outcome | None:
+        t = self.training
+        if self.until - self.since + 1 < outcome.FEWEST_STEPS and t.broke_at is None:
+            return None
+        trained = outcome.by_training(t, self.baselines, self.until, self.other_loss)
+        if t.broke_at is not None and t.broke_at <= self.until:
+            return trained
+        result = (not t.others and outcome.by_validation(self.run, self.runs)) or trained
+        # A fault may begin after the baselines end; then their end is the best that is known of them.
+        if result and not result.worse and trained and t.last_step > self.until and not self.other_loss:
+            final = np.nan if t.broke_at is not None else t.final_loss
+            late = Outcome("final training loss", final, trained.theirs, 2 * trained.margin, trained.start)
+            return late if late.worse and not trained.worse else result
+        return result
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """One row for each layer with weights, by its largest parameter."""
+        t, weights = self.training, self.training.weights
+        names = weights.sort_values("size", ascending=False, kind="stable").drop_duplicates("layer").index
+        names = weights.index[weights.index.isin(names)]
+        twins = [self.pairs[-1].get(name) for name in names]
+        frame = pd.DataFrame({"layer": weights.loc[names, "layer"], "parameter": names})
+        frame["baseline_layer"] = [twin and self.baselines[-1].layer_of(twin) for twin in twins]
+        frame["init_std"] = t.initial["weight_std"]
+        frame["baseline_init_std"] = self.their_initial("weight_std").mean(axis=1)
+        for column in ("grad_norm", "update_ratio"):
+            frame[column] = signs.median(t.parameter(column).loc[self.since : self.until])
+            typical = [signs.median(grid.loc[self.since : self.until]) for grid in self.theirs(column)]
+            frame[f"baseline_{column}"] = pd.concat(typical, axis=1).mean(axis=1)
+        return frame.reset_index(drop=True)
+
+    @property
+    def _paired(self) -> list[tuple[Training, dict[str, str]]]:
+        return list(zip(self.baselines, self.pairs, strict=True))
+
+    def _renamed(self, values: pd.DataFrame | pd.Series, pairs: dict[str, str]) -> pd.DataFrame | pd.Series:
+        names = self.training.weights.index
+        return values.reindex([pairs.get(name) for name in names]).set_axis(names)
+
+
+def _at(grid: pd.DataFrame, steps: pd.Index) -> np.ndarray:
+    """The rows nearest to these steps."""
+    if grid.empty:
+        return np.full((len(steps), grid.shape[1]), np.nan)
+    return grid.reindex(steps, method="nearest").to_numpy(float)

@@ -1,0 +1,140 @@
+"""The rule for NaN and infinity."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...records import INPUT, NON_FINITE, Event
+from .. import signs, wording
+from ..findings import CRITICAL, INFO, WARNING, Finding
+from ..training import Training
+from .registry import rule
+
+_SCALER_PATIENCE = 40  # skipped steps in a row; halving the scale as often undoes any overflow of the scaler's own
+_IN_FORWARD = "look there for an overflow (exp, float16), a division by zero, or the log or root of a negative number."
+_IN_BACKWARD = (
+    "look there for sqrt, a norm or a power at zero, or a `where` whose unused branch is NaN. Add a small epsilon, or "
+    "mask the input and not the result."
+)
+Birth = tuple[str | None, str, str]  # layer, sentence, advice
+
+
+@rule("non-finite", rank=150)
+def non_finite(t: Training) -> Iterator[Finding]:
+    """The first NaN or infinity, and where it was born: the input, a layer's forward pass, the loss, a layer's
+    backward pass, or the optimizer.
+
+    Where the layer was not observed at that step, the finding gives the narrowest range that is known. Steps that a
+    loss scaler skips are no fault, unless it skips them all.
+    """
+    steps = t.steps.set_index("step")
+    bad_loss, skipped = steps["loss_state"].isin(NON_FINITE), steps["skipped"].astype(bool)
+    step, severity = t.broke_at, CRITICAL
+    if spoiled := _spoiled_by_update(t):
+        yield spoiled
+        return
+    if step is None and len(steps) >= _SCALER_PATIENCE and skipped.tail(_SCALER_PATIENCE).all():
+        step = signs.since(skipped)
+    elif step is None and bad_loss.any():
+        step, severity = int(bad_loss.idxmax()), WARNING if bad_loss.mean() > 0.1 else INFO
+    if step is None:
+        return
+    later = steps.loc[step + 1 :]
+    if severity == CRITICAL and len(later) >= 3 and later["grad_state"].tail(3).eq("finite").all():
+        severity = WARNING
+    layer, where, advice = _birth(t, step, steps.loc[step])
+    tail = "" if severity == CRITICAL else " The weights survived it."
+    yield Finding(severity, layer, step, where + tail, advice)
+
+
+def _spoiled_by_update(t: Training) -> Finding | None:
+    """Weights that became non-finite though the gradient that they were last given was finite."""
+    rows = t.parameters[t.parameters["step"] <= (t.last_step if t.broke_at is None else t.broke_at)]
+    seen = rows[rows["weight_state"].isin(NON_FINITE) & (rows["grad_state"] != "frozen")]
+    caught = rows[np.isinf(rows["update_norm"]) & rows["step"].isin(t.taken.index[t.taken["grad_state"] == "finite"])]
+    if (seen.empty and caught.empty) or (t.broke_at is None and t.length > 1 and caught.empty):
+        return None
+    step = int(caught["step"].min()) if len(caught) else int(seen["step"].min()) - 1
+    first = (caught if len(caught) else seen).sort_values("step", kind="stable").iloc[0]
+    name = first["parameter"]
+    if step < t.first_step:
+        message, advice = (
+            f"{name} holds NaN or infinity before the first step.",
+            "check how it is initialised or loaded.",
+        )
+        return Finding(CRITICAL, first["layer"], t.first_step, message, advice)
+    half = t.weights.at[name, "dtype"] == "float16"
+    return Finding(
+        CRITICAL,
+        first["layer"],
+        step,
+        f"The first NaN or infinity was born in the optimizer: the gradient was finite, and after the update {name} "
+        f"was not.{' In float16, a small epsilon and small squared gradients are both zero.' * half}",
+        "keep the weights in float32 and use mixed precision, or set the optimizer's epsilon to 1e-4."
+        if half
+        else "check the optimizer's epsilon and learning rate, and anything else that writes to the weights.",
+    )
+
+
+def _birth(t: Training, step: int, row: Any) -> Birth:
+    seen = t.activations[t.activations["step"] == step].set_index("layer")["state"].reindex(t.layers.index).dropna()
+    bad = seen.isin(NON_FINITE)
+    if row["input_non_finite"] in (True,) or bad.get(INPUT, False):
+        message = "The first NaN or infinity came in with the model's input."
+        return INPUT, message, "find that step's batch, then drop or fill the missing values before they get here."
+    events = {event.kind: event for event in t.events[t.events["step"] == step].iloc[::-1].itertuples()}
+    if row["loss_state"] in NON_FINITE or row["output_non_finite"] in (True,):
+        return _in_forward(row, bad, _event(t, Event.NON_FINITE_FORWARD, step))
+    known = "The loss was finite. " if row["loss_state"] in ("finite", "zero") else ""
+    event = _event(t, Event.NON_FINITE_BACKWARD, step) if Event.NON_FINITE_BACKWARD in events else None
+    layer, where = _in_backward(t, step, event)
+    return layer, f"{known}The first NaN or infinity was born {where}.", _IN_BACKWARD
+
+
+def _event(t: Training, kind: Event, step: int) -> Any:
+    return next((event for event in t.events_of(kind) if event.step == step), None)
+
+
+def _in_forward(row: Any, bad: Any, event: Any) -> Birth:
+    operation = f", at the operation {event.operation}" if event and event.operation else ""
+    value = "NaN" if row["loss_state"] == "nan" else "infinite"
+    if row["output_non_finite"] in (False,) or (len(bad) and not bad.any() and row["output_non_finite"] not in (True,)):
+        return (
+            None,
+            f"The first NaN or infinity was born in the loss{operation}: the model's output was finite, and the loss "
+            f"was {value}.",
+            "look for log(0), a division by zero or NaN among the targets. The framework's losses on logits are safe.",
+        )
+    if bad.any():
+        # A mask of infinities that later layers survive is no birth.
+        layer = bad.index[int(np.flatnonzero(~bad.to_numpy()[: np.flatnonzero(bad)[-1]]).max(initial=-1)) + 1]
+        return layer, f"The first NaN or infinity was born in the forward pass of {layer}{operation}.", _IN_FORWARD
+    start = f"after {event.layer}" if event and event.layer else "after the input"
+    end = event.next_layer if event and event.next_layer else None
+    limit = end or ("the model's output" if row["output_non_finite"] in (True,) else "the loss")
+    if row["input_non_finite"] not in (False,) and not (event and event.layer):
+        start = "in the input or after it"
+    message = f"The first NaN or infinity was born in the forward pass{operation}, {start} and no later than {limit}."
+    if not operation:
+        message += " The layers were not observed at this step; log_every_n_steps=1 would name one."
+    return end, message, _IN_FORWARD
+
+
+def _in_backward(t: Training, step: int, event: Any) -> tuple[str | None, str]:
+    if event and event.next_layer is None and event.layer in (t.output, None, *t.layers.index[-1:]):
+        return None, f"in the backward pass of the loss, at the operation {event.operation}"
+    if event:
+        after = f"after {event.layer}" if event.layer else "at the start"
+        place = f"{after} and no later than {event.next_layer}" if event.next_layer else after
+        return event.next_layer or event.layer, f"in the backward pass of the operation {event.operation}, {place}"
+    rows = t.parameters[t.parameters["step"] == step].set_index("parameter").reindex(t.weights.index)
+    rows = rows[rows["grad_state"].isin(["finite", "zero", *NON_FINITE]) & t.weights["depth"].notna()]
+    bad = rows["grad_state"].isin(NON_FINITE)
+    if not bad.any():
+        return None, "in the backward pass; the layers were not observed at this step"
+    layer = rows["layer"][bad].iloc[-1]
+    later = [name for name in dict.fromkeys(rows["layer"].iloc[np.flatnonzero(bad)[-1] :]) if name != layer]
+    if not later:
+        return layer, f"in the backward pass of the loss or of {layer}, the last layer with weights"
+    return layer, f"in the backward pass, between {later[0]}, whose gradient is finite, and {wording.some([layer])}"

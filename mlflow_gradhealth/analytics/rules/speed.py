@@ -1,0 +1,39 @@
+"""The rule for steps that get slower."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .. import wording
+from ..findings import INFO, WARNING, Finding
+from ..training import Training
+from ..wording import num
+from .registry import rule
+
+
+@rule("step-slowdown", rank=220)
+def step_slowdown(t: Training) -> Iterator[Finding]:
+    """Steps get steadily slower. It is a `warning` only if the graph is seen to grow with each of them."""
+    sizes, seconds = t.finite("graph_size").iloc[1:], t.finite("step_time").iloc[2:]
+    blocks = (
+        np.array([np.median(block) for block in np.array_split(seconds.to_numpy(), 8)]) if len(seconds) > 16 else []
+    )
+    timing = ""
+    if len(blocks) and blocks[-1] > 1.2 * blocks[0]:
+        timing = f" A step took {num(1000 * blocks[0])} ms at first, and now takes {num(1000 * blocks[-1])} ms."
+    if len(sizes) >= 6 and t.lasted(10):
+        growth = np.diff(sizes) / np.diff(sizes.index)
+        if (growth >= 1).mean() > 0.9:
+            yield Finding(
+                WARNING,
+                None,
+                t.first_step,
+                f"The graph grows by {num(float(np.median(growth)))} operations on each step, from "
+                f"{sizes.iloc[0]:,.0f} to {sizes.iloc[-1]:,.0f}.{timing}",
+                "build every operation once, before the loop, and detach what one step hands to the next.",
+            )
+            return
+    # Other work on the machine slows steps too, but not this steadily.
+    if len(seconds) >= 100 and (np.diff(blocks) > 0.1 * blocks[0]).all() and blocks[-1] > 3 * blocks[0]:
+        message = f"Steps have grown steadily slower over {wording.count(t.length, 'step')}.{timing}"
+        yield Finding(INFO, None, t.first_step, message, "look for a list, a cache or a graph that grows in the loop.")

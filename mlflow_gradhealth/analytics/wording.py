@@ -1,0 +1,49 @@
+"""Numbers and lists of layers, as they read in a finding."""
+
+import math
+from collections.abc import Sequence
+
+from .training import Training
+
+
+def num(value: float) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "infinity"
+    if 100 <= abs(value) < 1e6:
+        return f"{float(f'{value:.3g}'):,.0f}"
+    return f"{value:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def times(ratio: float) -> str:
+    return f"{num(float(f'{ratio:.2g}'))}x"
+
+
+def against(ratio: float) -> str:
+    """As in "31x the baseline's" or "1/31 of the baseline's", without the last two words."""
+    return times(ratio) if ratio >= 0.5 or not ratio > 0 else f"1/{times(1 / ratio)[:-1]} of"
+
+
+def share(value: float) -> str:
+    return f"{value:.1%}" if 0.99 < value < 1 or 0 < value < 0.01 else f"{value:.0%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Sequence[str], noun: str = "layer") -> str:
+    """A few names, so that a fault in 200 layers reads as short as one in 2."""
+    if len(names) <= 3:
+        return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+    return f"{count(len(names), noun)} (from {names[0]} to {names[-1]})"
+
+
+def layers(names: Sequence[str]) -> str:
+    return some(names) if len(names) > 3 else f"layer{'s' * (len(names) > 1)} {some(names)}"
+
+
+def loss_course(t: Training) -> str:
+    """A sentence, with a space before it. Empty if the loss was not seen."""
+    if len(t.loss) < 2:
+        return ""
+    return f" The loss went from {num(t.start_loss)} to {num(t.final_loss)} in {count(t.length, 'step')}."

@@ -1,0 +1,128 @@
+"""`gradhealth demo`: real training on scikit-learn's digits, with nothing of ours in the loop but `autolog()`."""
+
+import logging
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from rich.progress import Progress
+
+from ._autolog import autolog
+from .analytics import experiment
+from .analytics.reader import Reader
+from .errors import GradHealthError
+from .views import console
+
+EXPERIMENT = "gradhealth-demo"
+STEPS, SAVE_EVERY, RATE = 600, 50, 0.002
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    seed: int
+    rate: Callable[[int], float] = lambda step: RATE
+    init_std: float | None = None
+
+
+RECIPES = (
+    *(Recipe(f"baseline-{seed}", seed) for seed in (1, 2, 3)),
+    Recipe("new-schedule", 4, rate=lambda step: RATE if step < 400 else 0.3),
+    Recipe("new-init", 5, init_std=1.0),
+)
+
+
+def build_model() -> Any:
+    from torch import nn
+
+    encoder = nn.Sequential(*(part for width in (64, 96, 96) for part in (nn.Linear(width, 96), nn.ReLU())))
+    model = nn.Sequential()
+    model.encoder, model.head = encoder, nn.Linear(96, 10)
+    return model
+
+
+def train(recipe: Recipe, advance: Callable[[], object]) -> None:
+    import torch
+    from sklearn.datasets import load_digits
+    from torch.nn.functional import cross_entropy
+
+    pixels, labels = load_digits(return_X_y=True)
+    x, y = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels)
+    held_out = torch.arange(len(x)) % 5 == 0
+    x_train, y_train = x[~held_out], y[~held_out]
+    torch.manual_seed(recipe.seed)
+    model = build_model()
+    for weight in model.parameters():
+        if recipe.init_std and weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=recipe.init_std)
+    optimizer = torch.optim.Adam(model.parameters(), RATE)
+    mlflow.log_params({"lr": RATE, "seed": recipe.seed, "init": "normal" if recipe.init_std else "default"})
+    for step in range(STEPS):
+        optimizer.param_groups[0]["lr"] = recipe.rate(step)
+        batch = torch.randint(len(x_train), (32,))
+        loss = cross_entropy(model(x_train[batch]), y_train[batch])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        advance()
+        if (done := step + 1) % SAVE_EVERY == 0:
+            with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+                mlflow.log_metric("val_loss", cross_entropy(model(x[held_out]), y[held_out]).item(), step=done)
+                torch.save(model.state_dict(), file := Path(folder, f"step-{done}.pt"))
+                mlflow.log_artifact(str(file), "checkpoints")
+
+
+def main(folder: Path) -> None:
+    try:
+        import sklearn  # noqa: F401
+        import torch  # noqa: F401
+    except ImportError as error:
+        raise GradHealthError(f"The demo needs {error.name}. Install this package with its `demo` extra.") from None
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    out, folder = console.terminal(), folder.absolute()
+    own_database = not os.environ.get("MLFLOW_TRACKING_URI")
+    if own_database:
+        folder.mkdir(parents=True, exist_ok=True)
+        mlflow.set_tracking_uri(f"sqlite:///{folder / 'mlflow.db'}")
+    name = EXPERIMENT
+    if mlflow.get_experiment_by_name(name):  # so that an earlier demo's runs are no baselines for this one
+        name += time.strftime("-%Y%m%d-%H%M%S")
+    experiment_id = mlflow.create_experiment(name, (folder / "artifacts").as_uri() if own_database else None)
+
+    autolog(silent=True)
+    with Progress(console=console.terminal(stderr=True), transient=True) as progress:
+        task = progress.add_task("Training", total=len(RECIPES) * STEPS)
+        for recipe in RECIPES:
+            progress.update(task, description=f"Training {recipe.name}")
+            with mlflow.start_run(experiment_id=experiment_id, run_name=recipe.name):
+                train(recipe, lambda: progress.advance(task))
+    autolog(disable=True)
+
+    reader = Reader()
+    verdicts = experiment.verdicts(reader, experiment_id)
+    out.print(console.plain(f"Trained {len(verdicts)} small networks in the experiment {name}.", "bold"))
+    out.print()
+    runs = experiment.table(reader, verdicts).rename(columns={"run_name": "run"})
+    out.print(console.table(runs[["run", "status", "finding", "step", "final_loss", "run_id"]]))
+    for verdict in verdicts:
+        if verdict.first:
+            out.print()
+            out.print(console.plain(verdict.run["run_name"], "bold underline"))
+            console.show_finding(out, verdict.first)
+    lines = [f"export MLFLOW_TRACKING_URI={shlex.quote(reader.server.uri)}"] if own_database else []
+    command = (
+        "gradhealth" if shutil.which("gradhealth") else shlex.quote(str(Path(sys.executable).with_name("gradhealth")))
+    )
+    lines += [f"{command} ui    # the links above open in it", f"{command} compare {verdicts[-1].run['run_id']}"]
+    out.print("\nTo see more:")
+    for line in lines:
+        out.print(console.plain(f"  {line}"), soft_wrap=True)

@@ -1,0 +1,127 @@
+"""`compare()`, and how its result shows in a terminal and a notebook."""
+
+import html
+import importlib
+import io
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from rich.console import Console
+
+from ..analytics import regression
+from ..analytics.contrast import Contrast
+from ..analytics.reader import Reader
+from ..analytics.verdict import recorded, verdict_of
+from ..config import strings
+from ..errors import GradHealthError
+from . import console
+
+LAYER_COLUMNS = [
+    "layer",
+    "parameter",
+    "baseline_layer",
+    "init_std",
+    "baseline_init_std",
+    "grad_norm",
+    "baseline_grad_norm",
+    "update_ratio",
+    "baseline_update_ratio",
+    "model",
+    "optimizer",
+]
+_SHOWN_LAYERS = 8
+
+
+class Comparison:
+    """A run against its baselines.
+
+    Attributes:
+        run_id: The run.
+        baselines: Ids of the runs that it was compared with. Empty if there was none.
+        status: `healthy`, `warning`, `critical` or `unknown`.
+        findings: As from `diagnose()`.
+        params: The MLflow parameters, and the source commit, that differ from every baseline's.
+    """
+
+    def __init__(self, reader: Reader, run_id: str, baseline: Collection[str] = ()) -> None:
+        self._reader = reader
+        self._verdict = verdict = verdict_of(reader, recorded(reader, run_id), list(baseline))
+        self.run_id, self.status = run_id, verdict.status
+        self.baselines: list[str] = [run["run_id"] for run in verdict.baselines.runs]
+        self.findings = verdict.frame()
+        self.params = regression.differing_params(verdict.run, verdict.baselines.runs)
+
+    @cached_property
+    def _contrasts(self) -> list[Contrast]:
+        verdict = self._verdict
+        runs = verdict.baselines.runs
+        return regression.contrasts(self._reader, verdict.run, verdict.profile, runs) if runs else []
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """One row for each layer with weights: its initial scale and typical gradient and update, and the baselines'."""
+        frames = [
+            contrast.layers.assign(**{name: contrast.training.stream[name] for name in ("model", "optimizer")})
+            for contrast in self._contrasts
+        ]
+        return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=LAYER_COLUMNS)
+
+    def plot(self) -> Any:
+        """A Plotly figure of the run against the band of its baselines."""
+        if not self.baselines:
+            raise GradHealthError(f"There is no baseline to draw: {self._verdict.baselines.reason}.")
+        figures = importlib.import_module(".figures", __package__)  # Plotly is slow to import
+        return figures.comparison(self._contrasts, self._verdict)
+
+    def _ratios(self) -> pd.DataFrame:
+        """The layers that differ most, as multiples of the baselines'."""
+        layers = self.layers
+        names = {"init_std": "initial weights", "grad_norm": "gradient", "update_ratio": "update"}
+        ratios = pd.DataFrame({label: layers[name] / layers[f"baseline_{name}"] for name, label in names.items()})
+        distance = np.log(ratios.astype(float).clip(1e-9, 1e9)).abs().max(axis=1)
+        ratios.insert(0, "layer", layers["layer"])
+        return ratios.loc[sorted(distance.nlargest(_SHOWN_LAYERS).index)]
+
+    def _show(self, out: Console) -> None:
+        console.show_verdict(out, self._verdict)
+        if len(self.params):
+            out.print("\nParameters that differ")
+            out.print(console.table(self.params))
+        if len(self.layers):
+            most = " that differ most" if len(self.layers) > _SHOWN_LAYERS else ""
+            out.print(f"\nLayers{most}, as multiples of the baselines'")
+            out.print(console.table(self._ratios()))
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        self._show(Console(file=text, width=120, force_jupyter=False, highlight=False, markup=False, emoji=False))
+        return text.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><b>{html.escape(console.status_line(self._verdict).plain)}</b></p>"]
+        for row in self._verdict.findings:
+            lines = [f"<b>{row['severity']} {html.escape(console.headline(row))}</b>", html.escape(row["message"])]
+            lines.append(f"Try: {html.escape(row['advice'])}")
+            for label, side in (("Last good", "last_good"), ("First bad", "first_bad")):
+                if uri := row[f"{side}_checkpoint"]:
+                    url, text = row[f"{side}_url"], f"<code>{html.escape(uri)}</code>"
+                    lines.append(f'{label}: <a href="{html.escape(url)}">{text}</a>' if url else f"{label}: {text}")
+            parts.append(f"<p>{'<br>'.join(lines)}</p>")
+        parts.append(f"<p>{html.escape(console.baselines_line(self._verdict))}</p>")
+        if len(self.params):
+            parts.append("<p>Parameters that differ</p>" + self.params.to_html(index=False))
+        if len(self.layers):
+            parts.append("<p>Layers, as multiples of the baselines'</p>")
+            parts.append(self._ratios().to_html(index=False, float_format="{:.3g}".format, na_rep=""))
+        return "".join(parts)
+
+
+def compare(run_id: str, baseline: str | Collection[str] | None = None) -> Comparison:
+    """Compare a run with its baselines: those given, else those tagged, else the latest healthy runs before it."""
+    reader = Reader()
+    result = Comparison(reader, run_id, strings("baseline", baseline))
+    reader.warn()
+    return result
