@@ -6,7 +6,8 @@ from alembic import op
 revision = "0001"
 down_revision = None
 
-TYPES = {"text": sa.Text, "integer": sa.BigInteger, "real": sa.Double, "flag": sa.Boolean}
+TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+TYPES = {"text": TEXT, "integer": sa.BigInteger(), "real": sa.Double(), "flag": sa.Boolean()}
 
 # Spelled out, not taken from the package: a migration must not change when the code does.
 # Table: (primary key, columns as name:type).
@@ -83,6 +84,10 @@ TABLES = {
         "run_id key",
         "run_id:text key:text findings:text ",
     ),
+    "gradhealth_delivery_rows": (
+        "report destination",
+        "report:text destination:text covered_until:real served:real tried:real failures:integer error:text ",
+    ),
 }
 
 STREAMS = """(
@@ -93,9 +98,16 @@ STREAMS = """(
 
 VIEWS = {
     "gradhealth_runs": """
-        SELECT run_id, run_name, experiment_id, experiment_name, run_state, start_time, end_time, url, status,
-            finding, baselines, steps, peak_lr, final_loss, source_commit
-        FROM gradhealth_run_rows WHERE NOT deleted AND NOT aged_out""",
+        SELECT run_id, run_name, experiment_id, experiment_name, run_state, start_time, end_time,
+            COALESCE(end_time, (
+                SELECT MAX((
+                    SELECT x.time FROM gradhealth_step_rows x WHERE x.run_id = s.run_id AND x.stream = s.stream
+                    ORDER BY x.step DESC LIMIT 1
+                )) FROM gradhealth_stream_rows s WHERE s.run_id = r.run_id
+            ), start_time) AS last_time,
+            url, status, finding, baselines, is_baseline, steps, peak_lr, final_loss, params, source_commit
+        FROM gradhealth_run_rows r
+        WHERE NOT deleted AND EXISTS (SELECT 1 FROM gradhealth_stream_rows s WHERE s.run_id = r.run_id)""",
     "gradhealth_steps": f"""
         SELECT x.run_id, r.run_name, r.experiment_id, r.experiment_name, s.attempt, s.model, s.optimizer, x.step,
             x.time, x.loss, x.loss_state, x.lr, x.grad_norm, x.grad_state, x.clipped_grad_norm, x.skipped,
@@ -140,7 +152,7 @@ VIEWS = {
 def upgrade() -> None:
     for table, (key, spec) in TABLES.items():
         fields = [field.split(":") for field in spec.split()]
-        columns = [sa.Column(name, TYPES[kind](), nullable=name not in key.split()) for name, kind in fields]
+        columns = [sa.Column(name, TYPES[kind], nullable=name not in key.split()) for name, kind in fields]
         op.create_table(table, *columns, sa.PrimaryKeyConstraint(*key.split()))
     op.create_index("gradhealth_runs_by_experiment", "gradhealth_run_rows", ["experiment_id"])
     for view, query in VIEWS.items():

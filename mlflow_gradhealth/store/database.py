@@ -13,12 +13,13 @@ import sqlalchemy as sa
 
 from ..config import cache_dir, resource, server_key
 from ..errors import GradHealthError, OptionError, redact
-from .store import Store, writing
+from .locks import BUSY_SECONDS, writing
+from .store import Store
 
 REVISION = "0001"
 VERSION_TABLE = "gradhealth_alembic_version"
-_BUSY_SECONDS = 30
-_MIGRATION_LOCK = 0x6772616468656C74
+# So that a database that has gone away is noticed. The URI's own settings come first.
+_POSTGRESQL_DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
 
 _preferred: str | None = None
 _stores: dict[tuple[int, str], Store] = {}
@@ -48,26 +49,33 @@ def parse(uri: str) -> sa.URL:
         raise OptionError(
             "store_uri is not a database URI. Use sqlite:///PATH or postgresql://HOST/DATABASE."
         ) from None
+    if url.password and "@" in uri.split(":", 2)[2].partition("@")[2]:  # the rest of it would be shown as the host
+        raise OptionError("store_uri has an @ in its password. Write that as %40, or set PGPASSWORD instead.")
     backend = url.drivername.partition("+")[0]
     if backend == "sqlite" and url.database not in (None, "", ":memory:"):
         return url.set(database=os.path.abspath(url.database or ""))
     if backend in ("postgresql", "postgres"):
         return url.set(drivername="postgresql+psycopg")
-    raise OptionError(f"store_uri must name an SQLite file or a PostgreSQL database, not {redact(uri)}.")
+    kind = "an SQLite database in memory" if backend == "sqlite" else backend
+    raise OptionError(f"store_uri must name an SQLite file or a PostgreSQL database; {kind} is not supported.")
+
+
+def shown(url: sa.URL) -> str:
+    """For messages: no password, and no settings, since several of those are secrets too."""
+    return url.database or "" if url.get_backend_name() == "sqlite" else str(url.set("postgresql", query={}))
 
 
 def open_store(tracking_uri: str, store_uri: str | None = None) -> Store:
     """The store for this tracking server, created or upgraded if need be."""
     url = store_url(tracking_uri, store_uri)
     key = (os.getpid(), url.render_as_string(hide_password=False))
-    on_disk = url.get_backend_name() == "sqlite"
-    if key in _stores and on_disk and not os.path.exists(url.database or ""):
-        _stores.pop(key).engine.dispose()
-    if key not in _stores:
-        with explained(url):
-            engine = _sqlite(url) if on_disk else _postgresql(url)
-            upgrade(engine)
-        _stores[key] = Store(engine)
+    with explained(url):
+        if on_disk := url.get_backend_name() == "sqlite":
+            Path(url.database or "").parent.mkdir(parents=True, exist_ok=True)
+        if key not in _stores:
+            _stores[key] = Store(_sqlite(url) if on_disk else _postgresql(url))
+        # Every time: under a long-lived process the store may be deleted, or upgraded by a newer version.
+        _upgrade(_stores[key].engine, tracking_uri)
     return _stores[key]
 
 
@@ -77,28 +85,28 @@ def explained(url: sa.URL) -> Iterator[None]:
         yield
     except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
         cause = redact(getattr(error, "orig", None) or error)
-        raise GradHealthError(f"The side store {redact(url)} cannot be used: {cause}") from None
+        raise GradHealthError(f"The side store {shown(url)} cannot be used: {cause}") from None
 
 
 def _sqlite(url: sa.URL) -> sa.Engine:
-    Path(url.database or "").parent.mkdir(parents=True, exist_ok=True)
-    engine = sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, poolclass=sa.NullPool)
+    engine = sa.create_engine(url, connect_args={"timeout": BUSY_SECONDS}, poolclass=sa.NullPool)
 
     @sa.event.listens_for(engine, "connect")
     def prepare(connection: Any, _: Any) -> None:
         connection.isolation_level = None  # `writing` begins transactions itself
         if not connection.execute("PRAGMA page_count").fetchone()[0]:  # a database shared with MLflow keeps its mode
-            _switch_to_wal(connection)
+            _set_up_file(connection)
         if connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal":
             connection.execute("PRAGMA synchronous = NORMAL")
 
     return engine
 
 
-def _switch_to_wal(connection: Any) -> None:
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:  # this pragma does not wait for other processes by itself
+def _set_up_file(connection: Any) -> None:
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:  # these pragmas do not wait for other processes by themselves
         try:
+            connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that `gc` can give space back
             connection.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
@@ -108,10 +116,11 @@ def _switch_to_wal(connection: Any) -> None:
 
 
 def _postgresql(url: sa.URL) -> sa.Engine:
+    settings = {name: value for name, value in _POSTGRESQL_DEFAULTS.items() if name not in url.query}
     try:
-        return sa.create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 10})
+        return sa.create_engine(url, pool_pre_ping=True, connect_args={**settings, "client_encoding": "utf8"})
     except ImportError:
-        raise GradHealthError("A PostgreSQL store needs psycopg: install the `postgresql` extra.") from None
+        raise GradHealthError("A PostgreSQL store needs psycopg: pip install 'mlflow-gradhealth[postgresql]'") from None
 
 
 def _revision(connection: sa.Connection) -> str | None:
@@ -120,21 +129,35 @@ def _revision(connection: sa.Connection) -> str | None:
     return connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
 
 
-def upgrade(engine: sa.Engine) -> None:
-    with engine.connect() as connection:
-        found = _revision(connection)
+def _let_mlflow_go_first(url: sa.URL, tracking_uri: str) -> None:
+    """`mlflow db upgrade` fails on a database in which our tables came before its own."""
+    try:
+        theirs = parse(tracking_uri)
+    except OptionError:
+        return
+    if (theirs.host, theirs.port, theirs.database) == (url.host, url.port, url.database):
+        import mlflow
+
+        mlflow.MlflowClient(tracking_uri).search_experiments(max_results=1)
+
+
+def _upgrade(engine: sa.Engine, tracking_uri: str) -> None:
+    found = None
+    # Connecting would create the file, which may be MLflow's to create.
+    if engine.dialect.name != "sqlite" or os.path.exists(engine.url.database or ""):
+        with engine.connect() as connection:
+            found = _revision(connection)
     if found == REVISION:
         return
     if found is not None and not (found.isdigit() and found < REVISION):
         raise GradHealthError(
-            f"The side store {redact(engine.url)} has schema {found}, and this version knows up to {REVISION}. "
+            f"The side store {shown(engine.url)} has schema {found}, and this version knows up to {REVISION}. "
             "Upgrade mlflow-gradhealth, or set MLFLOW_GRADHEALTH_STORE_URI to another store."
         )
     from alembic import command, config  # slow to import, and rarely needed
 
-    with _migrating, writing(engine) as connection:
-        if engine.dialect.name == "postgresql":
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+    _let_mlflow_go_first(engine.url, tracking_uri)
+    with _migrating, writing(engine, "schema") as connection:
         settings = config.Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
         settings.set_main_option("script_location", str(resource("migrations")).replace("%", "%%"))
         command.upgrade(settings, "head")

@@ -1,29 +1,21 @@
 """Writes rows to the store and reads them back."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ..chunks import Tables
 from ..records import STREAMS, Record, Row
+from . import bulk
+from .locks import writing
 from .tables import CHUNKS, RUNS, TABLES
 
 _BATCH = 500  # ids in one IN list
-
-
-@contextmanager
-def writing(engine: sa.Engine) -> Iterator[sa.Connection]:
-    with engine.begin() as connection:
-        if engine.dialect.name == "sqlite":
-            connection.exec_driver_sql("BEGIN IMMEDIATE")  # waits for other writers, where a plain BEGIN would fail
-        yield connection
 
 
 class Store:
@@ -34,13 +26,12 @@ class Store:
     def ingest(self, run_id: str, chunk: str, tables: Tables) -> None:
         """Add a chunk's rows to one run, all or none. Rows that are here already are left as they are."""
         runs = TABLES[RUNS.name]
-        with writing(self.engine) as connection:
+        with writing(self.engine, run_id) as connection:
             entry = self._insert(TABLES[CHUNKS.name]).values(run_id=run_id, name=chunk).on_conflict_do_nothing()
             if not connection.execute(entry.returning(TABLES[CHUNKS.name].c.name)).all():
                 return
             for name, rows in tables.items():
-                load = _copy if self.engine.dialect.name == "postgresql" else _insert_many
-                load(connection, TABLES[name].name, run_id, rows)
+                bulk.load(connection, TABLES[name].name, run_id, rows)
             connection.execute(runs.update().where(runs.c.run_id == run_id).values(profile=None, verdict_key=None))
 
     def chunk_names(self, run_id: str) -> set[str]:
@@ -52,14 +43,14 @@ class Store:
             return
         insert = self._insert(TABLES[RUNS.name])
         changes = {name: insert.excluded[name] for name in runs[0] if name != "run_id"}
+        ordered = sorted(map(_storable, runs), key=lambda run: run["run_id"])  # or two writers could deadlock
         with writing(self.engine) as connection:
-            connection.execute(insert.on_conflict_do_update(["run_id"], set_=changes), [_storable(r) for r in runs])
+            connection.execute(insert.on_conflict_do_update(index_elements=["run_id"], set_=changes), ordered)
 
     def replace(self, run_id: str, rows: Mapping[Record, Sequence[Row]], **run_columns: Any) -> None:
         """Replace a run's rows of some kinds, and set columns of the run, in one transaction."""
         runs = TABLES[RUNS.name]
-        with writing(self.engine) as connection:
-            # First, since it locks the run against another writer.
+        with writing(self.engine, run_id) as connection:
             own = runs.update().where(runs.c.run_id == run_id)
             connection.execute(own.values(_storable(run_columns) or {"run_id": run_id}))
             for record, new in rows.items():
@@ -106,6 +97,8 @@ class Store:
         query = sa.select(*(table.c[name] for name in names)).where(table.c.run_id == run_id)
         if stream is not None:
             query = query.where(table.c.stream == stream)
+        elif steps is not None:  # the key is (run, stream, step), so it finds steps only within named streams
+            query = query.where(table.c.stream.in_(sorted(self.stream_keys(run_id))))
         if isinstance(steps, range) and steps.step > 0:
             query = query.where(table.c.step.between(steps.start, steps.stop - 1))
             query = query.where((table.c.step - steps.start) % steps.step == 0)
@@ -135,35 +128,3 @@ def _storable(row: Row) -> Row:
         name: None if value != value else value.replace("\0", "\ufffd") if isinstance(value, str) else value
         for name, value in row.items()
     }
-
-
-def _tuples(run_id: str, rows: pa.Table) -> Iterator[tuple]:
-    """As `_storable`, for a table."""
-    columns = []
-    for column in rows.columns:
-        if pa.types.is_floating(column.type):
-            column = pc.if_else(pc.is_nan(column), None, column)
-        elif pa.types.is_string(column.type):
-            column = pc.replace_substring(column, "\0", "\ufffd")
-        columns.append(column.to_pylist() if column.null_count else column.to_numpy().tolist())
-    return zip([run_id] * len(rows), *columns, strict=True)
-
-
-def _column_list(rows: pa.Table) -> str:
-    return ", ".join(f'"{name}"' for name in ("run_id", *rows.column_names))
-
-
-def _insert_many(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
-    marks = ", ".join("?" * (rows.num_columns + 1))
-    statement = f"INSERT OR IGNORE INTO {table} ({_column_list(rows)}) VALUES ({marks})"
-    connection.connection.cursor().executemany(statement, _tuples(run_id, rows))
-
-
-def _copy(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
-    # COPY cannot skip rows that exist, so it goes through a temporary table.
-    connection.exec_driver_sql(f"CREATE TEMPORARY TABLE incoming (LIKE {table})")
-    with connection.connection.cursor().copy(f"COPY incoming ({_column_list(rows)}) FROM STDIN") as copy:
-        for row in _tuples(run_id, rows):
-            copy.write_row(row)
-    connection.exec_driver_sql(f"INSERT INTO {table} SELECT * FROM incoming ON CONFLICT DO NOTHING")
-    connection.exec_driver_sql("DROP TABLE incoming")

@@ -6,7 +6,9 @@ from ..records import RECORDS, Field, Record
 
 metadata = sa.MetaData()
 
-_TYPES: dict[type, type[sa.types.TypeEngine]] = {str: sa.Text, int: sa.BigInteger, float: sa.Double, bool: sa.Boolean}
+# Text is compared byte by byte, as SQLite does: both databases sort alike, and PostgreSQL's keys are faster.
+_TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+_TYPES: dict[type, sa.types.TypeEngine] = {str: _TEXT, int: sa.BigInteger(), float: sa.Double(), bool: sa.Boolean()}
 
 # What MLflow says of a run, and what we conclude from its rows. `sync` can rebuild all of these.
 RUNS = Record(
@@ -86,11 +88,11 @@ COMPARISONS = Record(
 
 
 def _table(record: Record) -> sa.Table:
-    columns = [sa.Column(f.name, _TYPES[f.type](), nullable=f.name not in record.key) for f in record.fields]
+    columns = [sa.Column(f.name, _TYPES[f.type], nullable=f.name not in record.key) for f in record.fields]
     return sa.Table(
         f"gradhealth_{record.name}_rows",
         metadata,
-        sa.Column("run_id", sa.Text, nullable=False),  # no foreign key: it would break `mlflow gc` in a shared database
+        sa.Column("run_id", _TEXT, nullable=False),  # no foreign key: it would break `mlflow gc` in a shared database
         *columns,
         sa.PrimaryKeyConstraint("run_id", *record.key),
     )
@@ -98,3 +100,16 @@ def _table(record: Record) -> sa.Table:
 
 TABLES = {r.name: _table(r) for r in (*RECORDS.values(), RUNS, CHUNKS, FINDINGS, CHECKPOINTS, COMPARISONS)}
 sa.Index("gradhealth_runs_by_experiment", TABLES[RUNS.name].c.experiment_id)
+
+# The schedule of reports. It is the one thing here that `sync` cannot rebuild.
+DELIVERIES = sa.Table(
+    "gradhealth_delivery_rows",
+    metadata,
+    sa.Column("report", _TEXT, primary_key=True),
+    sa.Column("destination", _TEXT, primary_key=True),  # a hash, since its address may be a secret
+    sa.Column("covered_until", sa.Double),
+    sa.Column("served", sa.Double),
+    sa.Column("tried", sa.Double),
+    sa.Column("failures", sa.BigInteger),
+    sa.Column("error", _TEXT),
+)

@@ -1,0 +1,25 @@
+-- Health by learning rate
+-- For each experiment, how the runs fared at each peak learning rate. Rates are grouped in steps of 1, 2, 5, 10.
+WITH RECURSIVE decades (exponent) AS (
+    SELECT -12 UNION ALL SELECT exponent + 1 FROM decades WHERE exponent < 11
+), digits (low, high) AS (
+    VALUES (1, 2), (2, 5), (5, 10)
+), bins AS (
+    -- Through text, since SQLite may be built without logarithms and powers.
+    SELECT CAST(low || 'e' || exponent AS DOUBLE PRECISION) AS lr_from,
+        CAST(high || 'e' || exponent AS DOUBLE PRECISION) AS lr_below
+    FROM decades CROSS JOIN digits
+)
+SELECT r.experiment_name, b.lr_from, b.lr_below, COUNT(*) AS runs,
+    COUNT(*) FILTER (WHERE r.status = 'healthy') AS healthy,
+    COUNT(*) FILTER (WHERE r.status = 'warning') AS warning,
+    COUNT(*) FILTER (WHERE r.status = 'critical') AS critical,
+    MIN(r.final_loss) AS best_final_loss
+FROM gradhealth_runs r
+-- The factor lifts a rate that float32 holds as 0.0099999998 into the bin that was meant.
+LEFT JOIN bins b ON r.peak_lr * 1.000001 >= b.lr_from AND r.peak_lr * 1.000001 < b.lr_below
+WHERE r.status <> 'unknown'
+    AND r.last_time >= :since AND r.start_time < :until
+    AND (:experiment IS NULL OR :experiment IN (r.experiment_name, r.experiment_id))
+GROUP BY r.experiment_name, b.lr_from, b.lr_below
+ORDER BY r.experiment_name, b.lr_from NULLS LAST

@@ -1,0 +1,1 @@
+"""SQL reports over the side store: their configuration, schedule, formats and delivery."""

@@ -1,0 +1,118 @@
+"""An edition as people read it: dates for times, links for URLs, and a block for each row that holds prose."""
+
+import datetime
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from .report import Edition
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_PROSE = ("message", "advice")
+_BADGES = ("status", "severity")
+_LONG = 40  # characters from which a value gets a line of its own in a block
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str
+    text: str
+    url: str | None = None
+    number: bool = False
+    prose: bool = False
+    badge: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    head: Cell
+    badge: Cell | None
+    facts: list[Cell]  # these share a line
+    lines: list[Cell]
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    summary: str
+    notes: list[str]
+    rows: list[list[Cell]]
+
+    @property
+    def has_prose(self) -> bool:
+        return any(cell.prose for cell in self.rows[0]) if self.rows else False
+
+    @cached_property
+    def numeric(self) -> list[bool]:
+        """For each column."""
+        return [any(cell.number for cell in cells) for cells in zip(*self.rows, strict=True)]
+
+    @property
+    def blocks(self) -> list[Block]:
+        blocks = []
+        for head, *rest in self.rows:
+            badge = next((cell for cell in rest if cell.badge and cell.text), None)
+            rest = [cell for cell in rest if cell.text and cell is not badge]
+            lines = [cell for cell in rest if cell.prose or cell.url or len(cell.text) > _LONG]
+            blocks.append(Block(head, badge, [cell for cell in rest if cell not in lines], lines))
+        return blocks
+
+
+def one_line(text: str) -> str:
+    return _CONTROL.sub("\ufffd", re.sub(r"[\r\n\t]+", " ", text))
+
+
+def clock(instant: float, zone: datetime.tzinfo) -> str:
+    return datetime.datetime.fromtimestamp(instant, zone).strftime("%Y-%m-%d %H:%M %Z")
+
+
+def unique(columns: list[str]) -> list[str]:
+    """A join may give two columns of one name."""
+    names: list[str] = []
+    for column in columns:
+        numbered = (f"{column}_{number}" for number in range(2, len(columns) + 2))
+        names.append(column if column not in names else next(n for n in numbered if n not in (*names, *columns)))
+    return names
+
+
+def page(edition: Edition) -> Page:
+    zone, columns = edition.report.zone, unique(edition.answer.columns)
+    links = _links(columns)
+    rows = []
+    for values in edition.answer.rows:
+        row = dict(zip(columns, values, strict=True))
+        shown = (name for name in columns if name not in links.values())
+        rows.append([_cell(name, row[name], row[links.get(name, name)], zone) for name in shown])
+    count = f"{len(rows):,} row{'s' * (len(rows) != 1)}" if rows else "Nothing to report"
+    start = f"from {clock(edition.since, zone)} to" if edition.since > 0 else "up to"
+    summary = f"{count}, {start} {clock(edition.until, zone)}."
+    return Page(one_line(edition.report.title), summary, [one_line(note) for note in edition.notes], rows)
+
+
+def _links(columns: list[str]) -> dict[str, str]:
+    """For each column that is a link, the column that holds its address."""
+    links: dict[str, str] = {}
+    for column in columns:
+        if column == "url" or column.endswith("_url"):
+            stem = column.removesuffix("_url")
+            texts = ("uri", "run_name", "run_id") if column == "url" else (stem, f"{stem}_name", f"{stem}_checkpoint")
+            if text := next((name for name in texts if name in columns and name not in links), None):
+                links[text] = column
+    return links
+
+
+def _cell(name: str, value: Any, address: Any, zone: datetime.tzinfo) -> Cell:
+    number = isinstance(value, (int, float, Decimal))
+    if value is None:
+        text = ""
+    elif number and re.fullmatch(r"(.*_)?time", name) and 1e8 < float(value) < 1e11:  # no duration is that long
+        text, number = clock(float(value), zone), False
+    elif isinstance(value, (float, Decimal)):
+        text = f"{float(value):.0f}" if math.isfinite(value) and 1e3 <= abs(value) < 1e7 else f"{float(value):.4g}"
+    else:
+        text = one_line(str(value))
+    url = address if isinstance(address, str) and re.fullmatch(r"https?://[^\s\x00-\x1f\x7f-\x9f]+", address) else None
+    return Cell(one_line(name).replace("_", " "), text or url or "", url, number, name in _PROSE, name in _BADGES)

@@ -1,0 +1,47 @@
+"""The schedule's state, kept in the store for each destination: one that fails catches up by itself."""
+
+from dataclasses import asdict, dataclass, fields, replace
+
+from ..store import Store
+from ..store.locks import writing
+from ..store.tables import DELIVERIES
+from .cron import Cron
+from .report import Report
+
+_FIRST_RETRY, _LAST_RETRY = 60, 3600
+_WRONG_CLOCK = 2 * 86400  # a time this far ahead came from a clock that has since been put right
+
+
+@dataclass(frozen=True)
+class State:
+    covered_until: float = 0  # the next edition's `since`
+    served: float | None = None  # the scheduled times up to here are done
+    tried: float | None = None
+    failures: int = 0  # in a row
+    error: str | None = None
+
+    def next_time(self, schedule: Cron, *, patient: bool = False) -> float:
+        """A report that was never sent is due at once. The `patient` wait longer after each failure."""
+        due = 0 if self.served is None else schedule.after(self.served)
+        if not (patient and self.failures and self.tried):
+            return due
+        pause = min(_FIRST_RETRY * 2 ** min(self.failures - 1, 10), _LAST_RETRY)
+        return max(due, min(self.tried + pause, schedule.after(self.tried)))
+
+
+def read(store: Store, report: Report, now: float) -> dict[str, State]:
+    """By the key of each of the report's destinations."""
+    with store.engine.connect() as connection:
+        rows = connection.execute(DELIVERIES.select().where(DELIVERIES.c.report == report.name)).mappings().all()
+    stored = {row["destination"]: State(**{f.name: row[f.name] for f in fields(State)}) for row in rows}
+    stored = {key: state for key, state in stored.items() if (state.tried or 0) < now + _WRONG_CLOCK}
+    # A destination that is new, or whose address was edited, joins where the report stands.
+    latest = max(stored.values(), key=lambda state: state.covered_until, default=State())
+    fresh = replace(latest, failures=0, error=None)
+    return {destination.key: stored.get(destination.key, fresh) for destination in report.destinations}
+
+
+def write(store: Store, report: Report, key: str, state: State) -> None:
+    with writing(store.engine) as connection:
+        connection.execute(DELIVERIES.delete().filter_by(report=report.name, destination=key))
+        connection.execute(DELIVERIES.insert().values(report=report.name, destination=key, **asdict(state)))

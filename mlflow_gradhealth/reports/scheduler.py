@@ -1,0 +1,129 @@
+"""Syncs, runs reports and delivers them: once, however many schedulers share the store."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..analytics.reader import Progress
+from ..errors import GradHealthError, Unreachable, redact
+from ..store import Store, open_store
+from ..store.locks import claim
+from ..upkeep.inventory import Inventory
+from ..upkeep.sync import Sync
+from . import delivery, ledger
+from .ledger import State
+from .report import Destination, Edition, Report, edition
+
+_MOST_NOTES = 3
+
+
+class Outcome(NamedTuple):
+    message: str
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Freshness:
+    """How well the store stands for the tracking server at the time `now`."""
+
+    now: float
+    notes: Sequence[str] = ()
+    synced: bool = True
+
+
+class Scheduler:
+    def __init__(self, clock: Callable[[], float] = time.time, progress: Progress = iter) -> None:
+        self._clock, self._progress, self._server = clock, progress, Inventory()
+        if self._server.uri.startswith("sqlite:"):
+            self._server.check_reachable()  # or a mistaken URI would leave an empty store behind
+        self.store: Store = open_store(self._server.uri)
+
+    def sync(self, reports: Sequence[Report]) -> Freshness:
+        now = self._clock()  # before the sync, so that what happens during it is in the next edition
+        chosen = [report.parameters.get("experiment") if report.builtin else None for report in reports]
+        try:
+            experiments = [str(name) for name in chosen] if len(chosen) == 1 and all(chosen) else []
+            problems = Sync(self._server).run(experiments, progress=self._progress).problems
+        except Unreachable as error:
+            return Freshness(now, [f"{error} This comes from the side store, and may be out of date."], synced=False)
+        if len(problems) > _MOST_NOTES:
+            problems[_MOST_NOTES:] = [f"`gradhealth sync` lists {len(problems) - _MOST_NOTES} more such problems."]
+        return Freshness(now, problems)
+
+    def states(self, report: Report) -> dict[str, State]:
+        return ledger.read(self.store, report, self._clock())
+
+    def next_time(self, report: Report, *, patient: bool = False) -> float | None:
+        if report.schedule is None:
+            return None
+        return min(state.next_time(report.schedule, patient=patient) for state in self.states(report).values())
+
+    def send_due(self, reports: Sequence[Report], *, patient: bool = False) -> Iterator[Outcome]:
+        due = [r for r in reports if (when := self.next_time(r, patient=patient)) is not None and when <= self._clock()]
+        if not due:
+            return
+        try:
+            fresh = self.sync(due)
+        except GradHealthError as error:
+            fresh = Freshness(
+                self._clock(), [f"The store could not be synced, so this may be out of date. {error}"], False
+            )
+            yield Outcome(f"the sync failed: {error}", failed=True)
+        else:
+            yield from (Outcome(note, failed=not fresh.synced) for note in fresh.notes)
+        # Those that failed last time go last, since they may take long to fail again.
+        for report in sorted(due, key=lambda report: any(state.failures for state in self.states(report).values())):
+            with claim(self.store.engine, f"report {report.name}") as ours:
+                if not ours:
+                    yield Outcome(f"{report.name}: another scheduler is sending it.")
+                    continue
+                assert report.schedule
+                states = self.states(report)  # again, since another scheduler may just have finished
+                owed = {k: s for k, s in states.items() if s.next_time(report.schedule, patient=patient) <= fresh.now}
+                yield from self._send(report, owed, fresh, scheduled=True)
+
+    def send_now(self, report: Report, fresh: Freshness) -> Iterator[Outcome]:
+        """The next edition starts where this one ends, and still comes at its scheduled time."""
+        with claim(self.store.engine, f"report {report.name}") as ours:
+            if not ours:
+                raise GradHealthError(f"Another process is sending {report.name} now.")
+            yield from self._send(report, self.states(report), fresh, scheduled=False)
+
+    def _send(self, report: Report, owed: dict[str, State], fresh: Freshness, scheduled: bool) -> Iterator[Outcome]:
+        editions: dict[float, Edition | GradHealthError] = {}
+        for since in {state.covered_until for state in owed.values()}:
+            try:
+                editions[since] = edition(self.store, report, since, fresh.now, fresh.notes)
+            except GradHealthError as error:
+                editions[since] = error
+        with ThreadPoolExecutor(max(1, len(owed))) as pool:  # side by side, so that one that hangs delays no other
+            jobs = {
+                pool.submit(self._deliver, editions[owed[to.key].covered_until], to): to
+                for to in report.destinations
+                if to.key in owed
+            }
+            for job in as_completed(jobs):
+                to = jobs[job]
+                state = replace(owed[to.key], tried=fresh.now)
+                try:
+                    outcome = Outcome(f"{report.name}: {job.result()}")
+                except GradHealthError as error:
+                    outcome = Outcome(f"{report.name}: not sent to {to.label}: {error}", failed=True)
+                    state = replace(state, failures=state.failures + 1, error=redact(f"{to.label}: {error}"))
+                else:
+                    state = replace(state, failures=0, error=None, served=fresh.now if scheduled else state.served)
+                    if fresh.synced:  # else the next edition covers this span again
+                        state = replace(state, covered_until=max(fresh.now, state.covered_until))
+                ledger.write(self.store, report, to.key, state)
+                yield outcome
+
+    def _deliver(self, result: Edition | GradHealthError, to: Destination) -> str:
+        if isinstance(result, GradHealthError):
+            raise result
+        count = len(result.answer.rows)
+        if not count and not result.report.send_when_empty:
+            return f"no rows, so nothing was sent to {to.label}."
+        cut = " (its row limit)" if result.answer.cut else ""
+        return f"sent {count:,} row{'s' * (count != 1)}{cut} to {delivery.deliver(result, to, self._server)}"

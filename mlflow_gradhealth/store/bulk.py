@@ -1,0 +1,71 @@
+"""Puts a chunk's rows into a table, as fast as each database allows. A row whose key is there already is skipped."""
+
+import io
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import sqlalchemy as sa
+
+_SLICE = 20_000  # rows that are Python objects, or text, at one time
+_FEW = 100  # rows for which COPY does not pay
+
+
+def load(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
+    if not len(rows):
+        return
+    filled = {name: _storable(rows[name]) for name in rows.column_names if rows[name].null_count < len(rows)}
+    rows = pa.table({"run_id": pa.repeat(run_id, len(rows)), **filled})
+    columns = ", ".join(f'"{name}"' for name in rows.column_names)
+    if connection.dialect.name == "sqlite":
+        statement = f"INSERT OR IGNORE INTO {table} ({columns}) VALUES ({', '.join('?' * rows.num_columns)})"
+        for part in _slices(rows):
+            connection.exec_driver_sql(statement, list(zip(*map(_for_sqlite, part.columns), strict=True)))
+    elif len(rows) <= _FEW:
+        marks = ", ".join(["%s"] * rows.num_columns)
+        values = list(zip(*(column.to_pylist() for column in rows.columns), strict=True))
+        connection.exec_driver_sql(f"INSERT INTO {table} ({columns}) VALUES ({marks}) ON CONFLICT DO NOTHING", values)
+    else:
+        _copy_new(connection, table, columns, rows)
+
+
+def _storable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """NaN as NULL, so that both databases hold the same; no NUL in text, which PostgreSQL refuses."""
+    if pa.types.is_floating(column.type):
+        return pc.if_else(pc.is_nan(column), None, column)
+    return pc.replace_substring(column, "\0", "\ufffd") if pa.types.is_string(column.type) else column
+
+
+def _slices(rows: pa.Table) -> Iterator[pa.Table]:
+    return (rows.slice(start, _SLICE) for start in range(0, len(rows), _SLICE))
+
+
+def _for_sqlite(column: pa.ChunkedArray) -> list:
+    # Python binds None and bool several times slower than other values. SQLite stores NaN as NULL.
+    if pa.types.is_boolean(column.type):
+        column = column.cast(pa.int8())
+    elif pa.types.is_integer(column.type) and column.null_count:
+        return list(column.to_pylist())  # as floats, large ones would be rounded
+    return list(column.to_numpy().tolist())
+
+
+def _copy_new(connection: sa.Connection, table: str, columns: str, rows: pa.Table) -> None:
+    import psycopg
+
+    try:
+        with connection.begin_nested():
+            _copy(connection, table, columns, rows)
+    except psycopg.errors.UniqueViolation:  # COPY cannot skip rows, so these take the slower way
+        connection.exec_driver_sql(f"CREATE TEMPORARY TABLE gradhealth_incoming (LIKE {table})")
+        _copy(connection, "gradhealth_incoming", columns, rows)
+        connection.exec_driver_sql(f"INSERT INTO {table} SELECT * FROM gradhealth_incoming ON CONFLICT DO NOTHING")
+        connection.exec_driver_sql("DROP TABLE gradhealth_incoming")
+
+
+def _copy(connection: sa.Connection, table: str, columns: str, rows: pa.Table) -> None:
+    with connection.connection.cursor().copy(f"COPY {table} ({columns}) FROM STDIN (FORMAT csv)") as copy:
+        for part in _slices(rows):
+            text = io.BytesIO()  # Arrow quotes every string, so an empty one differs from NULL
+            pyarrow.csv.write_csv(part, text, pyarrow.csv.WriteOptions(include_header=False))
+            copy.write(text.getvalue())

@@ -1,0 +1,61 @@
+"""Takes runs out of the store."""
+
+import sqlalchemy as sa
+
+from ..records import RECORDS, STEPS, STREAMS
+from .locks import writing
+from .store import Store
+from .tables import CHUNKS, RUNS, TABLES
+
+_RUNS = TABLES[RUNS.name]
+_CONCLUSIONS = (
+    "profile",
+    "verdict_key",
+    "validation",
+    "status",
+    "finding",
+    "baselines",
+    "steps",
+    "peak_lr",
+    "final_loss",
+)
+
+
+def recorded_ids(store: Store) -> set[str]:
+    """The runs that have rows. A trainer adds rows before anyone has described their run."""
+    query = sa.union(*(sa.select(TABLES[record.name].c.run_id) for record in (CHUNKS, STREAMS)))
+    with store.engine.connect() as connection:
+        return set(connection.scalars(query))
+
+
+def row_count(store: Store, run_id: str) -> int:
+    tables = [TABLES[name] for name in RECORDS]
+    with store.engine.connect() as connection:
+        return sum(connection.scalar(sa.select(sa.func.count()).where(t.c.run_id == run_id)) or 0 for t in tables)
+
+
+def last_step_time(store: Store, run_id: str) -> float | None:
+    steps = TABLES[STEPS.name]
+    with store.engine.connect() as connection:
+        return connection.scalar(sa.select(sa.func.max(steps.c.time)).where(steps.c.run_id == run_id))
+
+
+def drop(store: Store, run_id: str, *, aged_out: bool) -> None:
+    """A run that is `aged_out` leaves a mark, so that `sync` does not fetch it again."""
+    if aged_out:
+        store.update_runs([{"run_id": run_id, "aged_out": True}])
+    with writing(store.engine, run_id) as connection:
+        for table in TABLES.values():
+            if table is _RUNS and aged_out:
+                mark = dict.fromkeys(_CONCLUSIONS) | {"aged_out": True, "whole": False}
+                connection.execute(table.update().where(table.c.run_id == run_id).values(mark))
+            else:
+                connection.execute(table.delete().where(table.c.run_id == run_id))
+
+
+def shrink(store: Store) -> None:
+    """Give an SQLite file's free pages back. PostgreSQL reuses them by itself."""
+    if store.engine.dialect.name == "sqlite":
+        with store.engine.connect() as connection:
+            # As a script, since `execute` would stop after the first page.
+            connection.connection.cursor().executescript("PRAGMA incremental_vacuum")

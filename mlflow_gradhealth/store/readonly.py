@@ -1,0 +1,111 @@
+"""Runs a user's query so that the database itself keeps it from writing, and from running for ever."""
+
+import re
+import sqlite3
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from ..errors import GradHealthError, redact
+from .store import Store
+
+Value = str | int | float | bool | None
+
+# Finds each `:name`. The other branches step over strings, quoted names, comments and casts.
+_TOKEN = re.compile(
+    r"""\b[Ee]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|\$(?P<tag>\w*)\$.*?\$(?P=tag)\$|--[^\n]*|/\*.*?\*/|::+"""
+    r"|(?<!\w):(?P<name>[A-Za-z_]\w*)",
+    re.DOTALL,
+)
+_ONE_SELECT = "A report is one SELECT, and cannot write."
+
+
+class Answer(NamedTuple):
+    columns: list[str]
+    rows: list[tuple]
+    cut: bool  # there were more rows than the limit
+
+
+def parameter_names(sql: str) -> set[str]:
+    return {match["name"] for match in _TOKEN.finditer(sql) if match["name"]}
+
+
+def query(store: Store, sql: str, values: Mapping[str, Value], *, max_rows: int, seconds: float) -> Answer:
+    ask = _sqlite if store.engine.dialect.name == "sqlite" else _postgresql
+    try:
+        columns, rows = ask(store.engine, sql, values, max_rows + 1, seconds)
+    except TimeoutError:
+        raise GradHealthError(f"The query was stopped at its time limit of {seconds:g} s.") from None
+    return Answer(columns, rows[:max_rows], len(rows) > max_rows)
+
+
+def _sqlite(
+    engine: sa.Engine, sql: str, values: Mapping[str, Value], count: int, seconds: float
+) -> tuple[list[str], list[tuple]]:
+    deadline, uri = time.monotonic() + seconds, f"{Path(engine.url.database or '').as_uri()}?mode=ro"
+    # A read-only connection could still attach another file, and write to that.
+    refused = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_PRAGMA)
+    try:
+        with closing(sqlite3.connect(uri, uri=True, timeout=seconds, isolation_level=None)) as connection:
+            connection.execute("PRAGMA query_only = ON")
+            connection.set_authorizer(lambda act, *_: sqlite3.SQLITE_DENY if act in refused else sqlite3.SQLITE_OK)
+            connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
+            cursor = connection.execute(sql, dict(values))
+            if cursor.description is None:
+                raise GradHealthError(f"The query gives no table. {_ONE_SELECT}")
+            return [column[0] for column in cursor.description], cursor.fetchmany(count)
+    except (sqlite3.Error, OverflowError) as error:
+        code = getattr(error, "sqlite_errorcode", None)
+        if code == sqlite3.SQLITE_INTERRUPT:
+            raise TimeoutError from None
+        raise _failed(error, code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_AUTH)) from None
+
+
+def _postgresql(
+    engine: sa.Engine, sql: str, values: Mapping[str, Value], count: int, seconds: float
+) -> tuple[list[str], list[tuple]]:
+    import psycopg
+
+    statement, arguments = _numbered(sql, values)
+    pooled = engine.raw_connection()
+    try:
+        connection: Any = pooled.driver_connection
+        connection.execute("SET TRANSACTION READ ONLY")
+        connection.execute(f"SET LOCAL statement_timeout = {max(1, round(seconds * 1000))}")
+        connection.execute("SET LOCAL cursor_tuple_fraction = 1")
+        # The server takes exactly one SELECT for a cursor, so no second statement can end this transaction.
+        with psycopg.RawServerCursor(connection, "gradhealth_report") as cursor:
+            cursor.execute(statement, arguments)
+            return [column.name for column in cursor.description or ()], cursor.fetchmany(count)
+    except psycopg.errors.QueryCanceled:
+        raise TimeoutError from None
+    except psycopg.Error as error:
+        no_select = error.sqlstate in ("25006", "0A000", "42601")  # read-only, unsupported, syntax
+        raise _failed(error.diag.message_primary or error, no_select) from None
+    finally:
+        pooled.invalidate()  # nothing is committed, and no lock that the query took outlives it
+
+
+def _numbered(sql: str, values: Mapping[str, Value]) -> tuple[str, list[Value]]:
+    """With `$1` for `:name`. Each has a type, without which `:name IS NULL` would be an error."""
+    names: list[str] = []
+
+    def mark(match: re.Match[str]) -> str:
+        if not (name := match["name"]):
+            return match[0]
+        if (value := values[name]) is None:
+            return "NULL"
+        if name not in names:
+            names.append(name)
+        kind = {str: "text", bool: "boolean", float: "float8", int: "integer"}[type(value)]
+        return f"(${names.index(name) + 1}::{'bigint' if isinstance(value, int) and abs(value) >= 2**31 else kind})"
+
+    return _TOKEN.sub(mark, sql), [values[name] for name in names]
+
+
+def _failed(cause: object, no_select: bool) -> GradHealthError:
+    return GradHealthError(f"The query failed: {redact(cause).rstrip('.')}.{f' {_ONE_SELECT}' if no_select else ''}")

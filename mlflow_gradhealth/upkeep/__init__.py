@@ -1,0 +1,1 @@
+"""Keeps the side store in step with the tracking server: `sync` adds to it, and `gc` takes away."""

@@ -1,0 +1,61 @@
+"""Chooses the runs whose rows can go. It changes nothing, in the store or in MLflow."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..analytics.reader import BASELINE_TAG
+from ..errors import GradHealthError, Unreachable, redact
+from ..store import Store, pruning
+from .inventory import Inventory, unless_deleted
+
+
+@dataclass(frozen=True)
+class Garbage:
+    run_id: str
+    run_name: str | None
+    old: bool  # else deleted
+    rows: int
+
+
+@dataclass
+class Plan:
+    garbage: list[Garbage] = field(default_factory=list)
+    baselines: int = 0  # old runs that stay, since others are judged against them
+    problems: list[str] = field(default_factory=list)
+
+
+def plan(server: Inventory, store: Store, older_than: float | None = None) -> Plan:
+    """`older_than` is a point in time."""
+    stored, recorded = {run["run_id"]: run for run in store.runs_where()}, pruning.recorded_ids(store)
+    experiments = {run["experiment_id"] for run in stored.values()}.intersection(server.experiment_ids())
+    live = {run.info.run_id: run for experiment_id in experiments for run in server.runs(experiment_id)}
+    result, deleted = Plan(), []
+    for run_id in sorted(recorded.union(stored).difference(live)):
+        try:  # a run that is not listed may only be hidden from this user, so the server must say that it is gone
+            if run := unless_deleted(server.run, run_id):
+                live[run_id] = run
+            else:
+                deleted.append(run_id)
+        except Unreachable:
+            raise
+        except GradHealthError as error:
+            result.problems.append(f"Run {run_id} is kept, since the server does not say if it exists. {redact(error)}")
+    old: set[str] = set()
+    if older_than is not None:
+        old = {run_id for run_id in recorded.intersection(live) if _last_time(store, live[run_id]) < older_than}
+        needed = {run_id for run_id in old if live[run_id].data.tags.get(BASELINE_TAG, "").strip().lower() == "true"}
+        for run_id in stored.keys() - old - set(deleted):
+            needed.update((stored[run_id]["baselines"] or "").split(","))
+        result.baselines, old = len(old & needed), old - needed
+    for run_id in (*deleted, *sorted(old)):
+        name = live[run_id].info.run_name if run_id in live else stored.get(run_id, {}).get("run_name")
+        result.garbage.append(Garbage(run_id, name, run_id in old, pruning.row_count(store, run_id)))
+    return result
+
+
+def _last_time(store: Store, run: Any) -> float:
+    info = run.info
+    if info.end_time and info.status != "RUNNING":
+        return float(info.end_time / 1000)
+    # A run whose trainer was killed stays RUNNING for ever.
+    return pruning.last_step_time(store, info.run_id) or float((info.start_time or 0) / 1000)

@@ -1,0 +1,136 @@
+"""Fills the side store from the tracking server, and brings verdicts, tags and run reports up to date."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from .. import chunks
+from ..analytics.findings import CRITICAL, UNKNOWN, WARNING
+from ..analytics.reader import FINDING_TAG, STATUS_TAG, Progress, Reader
+from ..analytics.verdict import Verdict, verdict_of
+from ..errors import GradHealthError, Unreachable, logger, redact
+from ..records import Row
+from ..store import pruning
+from ..views import publishing
+from .inventory import Inventory, unless_deleted
+
+
+@dataclass
+class Synced:
+    statuses: Counter[str] = field(default_factory=Counter)  # of the runs that have a record
+    changed: int = 0
+    tagged: int = 0
+    aged_out: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+class Sync:
+    """Use it once. It raises if the server does not answer; what fails for one run goes into `problems`."""
+
+    def __init__(self, server: Inventory) -> None:
+        server.check_reachable()
+        self._server, self._reader, self._result = server, Reader(server), Synced()
+        if self._reader.offline:
+            raise Unreachable(f"The tracking server {redact(server.uri)} does not answer.")
+        self.store = self._reader.store
+
+    def run(
+        self,
+        experiments: Sequence[str] = (),
+        run_ids: Sequence[str] = (),
+        *,
+        since: float = 0,
+        until: float = math.inf,
+        progress: Progress = iter,
+    ) -> Synced:
+        """With neither `experiments` nor `run_ids`, everything. The times choose among the experiments' runs."""
+        ids = [self._reader.experiment(name)[0] for name in experiments]
+        runs = {run_id: self._reader.run(run_id) for run_id in run_ids}
+        for experiment_id in ids if ids or runs else self._all_experiments():
+            with self._alone(f"Experiment {experiment_id}"):
+                listed = self._reader.runs(experiment_id)
+                runs |= {
+                    r["run_id"]: r for r in listed if r["start_time"] < until and (r["end_time"] or since) >= since
+                }
+        recorded = pruning.recorded_ids(self.store)
+        # Oldest first, since the choice of a run's baselines goes by the tags of the runs before it.
+        for run in progress(sorted(runs.values(), key=lambda run: (run["start_time"], run["run_id"]))):
+            if run["aged_out"]:
+                self._result.aged_out += 1
+                continue
+            with self._alone(f"Run {run['run_id']}"):
+                if run["run_id"] in recorded or self._has_chunks(run):
+                    self._judge(run)
+        self._result.problems[:0] = self._reader.notes
+        return self._result
+
+    def _all_experiments(self) -> list[str]:
+        live, stored = self._server.experiment_ids(), self.store.runs_where(deleted=False)
+        for missing in {run["experiment_id"] for run in stored}.difference(live):
+            with contextlib.suppress(GradHealthError):  # it may only be hidden from this user
+                if unless_deleted(self._server.experiment_by_id, missing) is None:
+                    gone = [run["run_id"] for run in stored if run["experiment_id"] == missing]
+                    self.store.update_runs([{"run_id": run_id, "deleted": True} for run_id in gone])
+        return live
+
+    @contextlib.contextmanager
+    def _alone(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.debug("gradhealth: %s cannot be synced", subject, exc_info=error)
+            self._server.check_reachable()  # if it has gone, each of the others would wait for it in turn
+            cause = redact(getattr(error, "orig", None) or error) or type(error).__name__
+            self._result.problems.append(f"{subject} cannot be synced: {cause}")
+
+    def _has_chunks(self, run: Row) -> bool:
+        """Most runs on a server may have nothing of ours. Each of those costs one request, once."""
+        if run["status"] == UNKNOWN and run["run_id"] not in self._server.marked:
+            return False
+        if self._server.files(run["run_id"], chunks.FOLDER):
+            return True
+        if run["end_time"] is not None and run["status"] is None:
+            self.store.update_runs([{"run_id": run["run_id"], "status": UNKNOWN}])
+        return False
+
+    def _judge(self, run: Row) -> None:
+        before = run["verdict_key"]
+        verdict = verdict_of(self._reader, self._reader.filled(run))
+        if not verdict.profile.streams:
+            return
+        changed = run["verdict_key"] != before
+        self._result.statuses[verdict.status] += 1
+        self._result.changed += changed
+        if run["deleted"]:
+            return
+        try:
+            self._write_back(verdict, changed)
+        except Exception as error:  # the right to read is all that a sync needs
+            logger.debug("gradhealth: run %s cannot be written to", run["run_id"], exc_info=error)
+
+    def _write_back(self, verdict: Verdict, changed: bool) -> None:
+        run, tags = verdict.run, verdict.tags()
+        columns = {"tagged_status": tags[STATUS_TAG], "tagged_finding": tags[FINDING_TAG]}
+        if any(run[name] != value for name, value in columns.items()):
+            if self._tags_know_more(verdict):
+                return
+            self._server.set_tags(run["run_id"], tags)
+            run.update(columns)
+            self.store.update_runs([{"run_id": run["run_id"], **columns}])
+            self._result.tagged += 1
+        # A trainer that died may have left the right tags, but it left no report.
+        elif run["whole"] or not (changed or "report.html" not in self._server.files(run["run_id"], "gradhealth")):
+            return
+        publishing.publish(self._reader, verdict)
+
+    def _tags_know_more(self, verdict: Verdict) -> bool:
+        """A trainer sees rows that it has yet to upload, and may have written chunks that we had to refuse."""
+        run = verdict.run
+        if run["whole"] or run["tagged_status"] is None:
+            return False
+        if run["end_time"] is None and run["tagged_status"] in (WARNING, CRITICAL) and not verdict.first:
+            return True
+        uploaded = {name for name in self._server.files(run["run_id"], chunks.FOLDER) if name.endswith(".parquet")}
+        return not uploaded <= self.store.chunk_names(run["run_id"])

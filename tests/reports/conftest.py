@@ -1,0 +1,3 @@
+from tests.store.support import store, store_uri
+
+__all__ = ["store", "store_uri"]
