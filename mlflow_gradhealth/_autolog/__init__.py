@@ -1,6 +1,7 @@
 """Wires the frameworks, the recorder and live diagnosis together."""
 
 import atexit
+import multiprocessing
 import os
 import sys
 import threading
@@ -124,8 +125,10 @@ def _stop(status: str = "FINISHED") -> None:
 
 @guarded
 def _at_exit() -> None:
-    crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1") and "IPython" not in sys.modules
-    _stop("FAILED" if crashed else "FINISHED")
+    # An interactive session remembers errors that it went on from.
+    interactive = hasattr(sys, "ps1") or getattr(sys.modules.get("IPython"), "get_ipython", bool)()
+    error = None if interactive else getattr(sys, "last_value", None)
+    _stop("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED" if error else "FINISHED")
 
 
 def _main_thread_ended() -> None:
@@ -133,6 +136,9 @@ def _main_thread_ended() -> None:
     busy = [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
     if _session and all(thread.name.startswith(("ThreadPoolExecutor", "Mlflow")) for thread in busy):
         guarded(_session.end_all)()
+        # A forked worker never runs `atexit`.
+        if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
+            _session.runs.end_ours()
 
 
 def _forked() -> None:

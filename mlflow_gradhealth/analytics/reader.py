@@ -1,4 +1,4 @@
-"""A side store that is kept in step with a tracking server. It only reads from the server."""
+"""A side store that is kept in step with a tracking server. It only reads from the server, unless it is `syncing`."""
 
 import json
 import re
@@ -9,8 +9,9 @@ from typing import Any
 
 from .. import chunks
 from ..errors import GradHealthError, Unreachable, logger, redact
-from ..recording.delivery import deliver_abandoned
-from ..records import EVENTS, Event, Row
+from ..recording.delivery import deliver_abandoned, store_abandoned
+from ..recording.spool import Spool
+from ..records import EVENTS, STREAMS, Event, Row
 from ..store import Store, open_store
 from ..store.tables import RUNS
 from ..tracking import links
@@ -21,13 +22,17 @@ _VALIDATION_LOSS = re.compile(
     r"(val|valid|validation|eval|dev)[_/. -]?loss(_epoch)?|loss[_/. -](val|valid|validation|eval)", re.I
 )
 _VALIDATION_POINTS = 400
+_CHUNK_NAME = re.compile(r"[\w .+=@()-]{1,200}")  # it becomes a file name here
+_SIGNS = ("end_time", "run_state", "validation_keys")  # a run that was whole is listed again when one changes
+_UPLOAD = "latest chunk"  # kept among `validation_keys`, where no metric has that name
 
 
 class Reader:
     """Asks the server about each run once, so make a new one for each question."""
 
-    def __init__(self, server: Server | None = None, store_uri: str | None = None) -> None:
-        self.server, self.offline = server or Server(), False
+    def __init__(self, server: Server | None = None, store_uri: str | None = None, *, syncing: bool = False) -> None:
+        """One that is `syncing` first sends what trainers on this machine left behind, and takes no run for whole."""
+        self.server, self.offline, self._syncing = server or Server(), False, syncing
         self.notes: list[str] = []  # what a person should know about the answers
         self._listed: dict[str, list[Row]] = {}
         self._described: dict[str, Row] = {}
@@ -40,8 +45,12 @@ class Reader:
             self.note(f"{error} This answer comes from the side store, and may be out of date.")
         self.store: Store = open_store(self.server.uri, store_uri)
         self.ui_base = links.ui_base(self.server.uri)
-        if not self.offline:
-            deliver_abandoned(self.server, store_uri)
+        if syncing and not self.offline:
+            for trouble in deliver_abandoned(self.server):
+                self.note(trouble)
+        self._spools: dict[str, list[Spool]] = {}
+        for spool in Spool.on_disk(self.server.uri):
+            self._spools.setdefault(spool.address.run_id, []).append(spool)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -56,10 +65,8 @@ class Reader:
         if not isinstance(run_id, str) or not run_id:
             raise GradHealthError(f"A run id must be a string, such as run.info.run_id, not {run_id!r:.80}.")
         if self.offline:
-            stored = self.store.rows(RUNS, [run_id])
-            if not stored:
-                raise Unreachable(f"{redact(self.server.uri)} does not answer, and the side store has no run {run_id}.")
-            return stored[0]
+            self._read_spools(run_id)
+            return self._stored(run_id)
         row = self._described.get(run_id) or self._describe([self.server.run(run_id)])[0]
         return self.filled(row, by_id=True)
 
@@ -90,40 +97,84 @@ class Reader:
     def filled(self, row: Row, by_id: bool = False) -> Row:
         """Fetch the chunks that the store lacks, and update `row`. One that `gc` aged out returns only `by_id`."""
         run_id = row["run_id"]
-        if self.offline or run_id in self._filled or (row["aged_out"] and not by_id):
+        if run_id in self._filled or (row["aged_out"] and not by_id):
             return row
         self._filled.add(run_id)
-        if row["whole"] and not row["aged_out"]:
-            return row
+        changed = self._read_spools(run_id)
+        # One listing costs little. It is in a pass over many runs that it pays to know which are whole.
+        if not self.offline and (by_id or self._syncing or not row["whole"]):
+            self._update(row)
+            changed = True
+        if changed:
+            row.update(self.store.rows(RUNS, [run_id])[0])
+        return row
+
+    def _stored(self, run_id: str) -> Row:
+        if not (stored := self.store.rows(RUNS, [run_id])):
+            if not (streams := self.store.rows(STREAMS, [run_id])):
+                raise Unreachable(f"{redact(self.server.uri)} does not answer, and the side store has no run {run_id}.")
+            # Its trainer wrote the rows, and the server was never asked about it.
+            blank = {"deleted": False, "is_baseline": False, "params": "{}", "validation": "{}"}
+            self.store.update_runs([{"run_id": run_id, "start_time": min(row["time"] for row in streams)} | blank])
+            stored = self.store.rows(RUNS, [run_id])
+        return stored[0]
+
+    def _read_spools(self, run_id: str) -> bool:
+        """Add the rows that a trainer on this machine could not send. Returns whether there may have been any."""
+        spools = self._spools.pop(run_id, [])
+        for spool in spools:
+            try:
+                if store_abandoned(spool, self.store) and not self._syncing:
+                    self.note(
+                        f"Part of the record of run {run_id} is on this machine only. `gradhealth sync` sends it."
+                    )
+            except OSError as error:
+                self.note(f"The rows of run {run_id} in {spool.folder} cannot be read: {redact(error)}")
+        return bool(spools)
+
+    def _update(self, row: Row) -> None:
+        run_id = row["run_id"]
         complete = self._fetch(run_id)
         events = self.store.frame(EVENTS, run_id, columns=["stream", "kind"])
         closed = set(events["stream"][events["kind"] == Event.ENDED]) >= self.store.stream_keys(run_id)
-        # A trainer that died may still have rows in a spool, so such a run is asked about every time.
-        whole = complete and closed and len(events) > 0 and row["end_time"] is not None
-        validation = {key: self._validation(run_id, key) for key in json.loads(row["validation_keys"])}
-        self.store.update_runs(
-            [{"run_id": run_id, "whole": whole, "aged_out": False, "validation": json.dumps(validation)}]
-        )
-        row.update(self.store.rows(RUNS, [run_id])[0])
-        return row
+        # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
+        whole = complete and closed and row["end_time"] is not None
+        keys = [key for key in json.loads(row["validation_keys"]) if key != _UPLOAD]
+        validation = json.dumps({key: self._validation(run_id, key) for key in keys})
+        new = {"whole": whole, "aged_out": False, "validation": validation}
+        if any(row[name] != value for name, value in new.items()):
+            # With the signs as we saw them, in case another reader has stored later ones.
+            self.store.update_runs([{"run_id": run_id} | new | {name: row[name] for name in _SIGNS}])
 
     def _fetch(self, run_id: str) -> bool:
+        """Returns whether every chunk could be read."""
         known, complete = self.store.chunk_names(run_id), True
-        with tempfile.TemporaryDirectory(prefix="gradhealth-") as folder:
-            for name, size in sorted(self.server.files(run_id, chunks.FOLDER).items()):
-                if name in known or not name.endswith(".parquet"):
-                    continue
-                target = Path(folder, name)
-                try:
-                    if (size or 0) > chunks.MAX_BYTES:
-                        raise chunks.BadChunk(f"Chunk {name} is too large: the limit is {chunks.MAX_BYTES >> 20} MiB.")
-                    self.server.download(run_id, f"{chunks.FOLDER}/{name}", target)
-                    self.store.ingest(run_id, name, chunks.read(target))
-                except chunks.BadChunk as error:
-                    complete = False
-                    self.note(f"Run {run_id}: {error} Its rows are left out.")
-                target.unlink(missing_ok=True)
+        for name, size in sorted(self.server.files(run_id, chunks.FOLDER).items()):
+            if name in known or not name.endswith(".parquet"):
+                continue
+            try:
+                rows = self._download(run_id, name, size)
+            except Unreachable:
+                raise
+            except GradHealthError as error:
+                complete = False
+                self.note(f"Run {run_id}: {redact(error)} Its rows are left out.")
+            else:
+                self.store.ingest(run_id, name, rows)
         return complete
+
+    def _download(self, run_id: str, name: str, size: int | None) -> chunks.Tables:
+        if not _CHUNK_NAME.fullmatch(name):
+            raise chunks.BadChunk(f"Chunk {name!r:.120} has a name that mlflow-gradhealth does not give.")
+        chunks.check_size(name, size or 0)
+        with tempfile.TemporaryDirectory(prefix="gradhealth-") as folder:
+            try:
+                self.server.download(run_id, f"{chunks.FOLDER}/{name}", Path(folder, name))
+            except Unreachable:
+                raise
+            except GradHealthError as error:
+                raise chunks.BadChunk(f"Chunk {name} cannot be fetched. {redact(error).rstrip('.')}.") from error
+            return chunks.read(Path(folder, name))
 
     def _validation(self, run_id: str, key: str) -> list[tuple[int, float]]:
         points = self.server.metric_history(run_id, key)
@@ -138,7 +189,7 @@ class Reader:
         changed = []
         for new in told:
             old = stored.get(new["run_id"]) or dict.fromkeys(RUNS.columns)
-            same_record = all(old[name] == new[name] for name in ("end_time", "run_state", "validation_keys"))
+            same_record = all(old[name] == new[name] for name in _SIGNS)
             new |= {"whole": bool(old["whole"] and same_record), "aged_out": bool(old["aged_out"])}
             if any(old.get(name) != value for name, value in new.items()):
                 changed.append(new)
@@ -150,9 +201,8 @@ class Reader:
         info, tags = run.info, run.data.tags
         if info.experiment_id not in self._experiments:
             self._experiments[info.experiment_id] = self.server.experiment_by_id(info.experiment_id)
-        last_validation = {
-            key: repr(value) for key, value in run.data.metrics.items() if _VALIDATION_LOSS.fullmatch(key)
-        }
+        latest = {key: repr(value) for key, value in run.data.metrics.items() if _VALIDATION_LOSS.fullmatch(key)}
+        latest[_UPLOAD] = tags.get(chunks.LATEST_TAG, "")
         return {
             "run_id": info.run_id,
             "run_name": info.run_name,
@@ -168,7 +218,7 @@ class Reader:
             "tagged_finding": tags.get(FINDING_TAG),
             "params": json.dumps(run.data.params, sort_keys=True),
             "source_commit": tags.get("mlflow.source.git.commit"),
-            "validation_keys": json.dumps(last_validation, sort_keys=True),
+            "validation_keys": json.dumps(latest, sort_keys=True),
         }
 
 

@@ -13,7 +13,7 @@ class Observer(Protocol):
         """On the writer thread, with new rows. Returns whether they should be uploaded at once."""
 
     def delivered(self, final: bool) -> None:
-        """On the sender thread, after an upload. May use the network."""
+        """On a thread of its own, after an upload. May use the network and the side store."""
 
     def between_steps(self) -> None:
         """On the training thread. Tells the user of new findings."""

@@ -2,17 +2,19 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ..config import Options
-from ..errors import guarded
+from ..errors import TrainingStopped, guarded, warn_once
 from ..hooks import Hooks
 from ..tracking.fluent import FluentRuns
+from ..tracking.own_run import OwnRun
 from ..tracking.server import RunAddress
 from .checkpoints import Checkpoints
 from .observer import Observer
 from .recording import Recording
+from .spool import Spool
 
 
 class _Claims(threading.local):
@@ -26,12 +28,12 @@ class Session:
         self.options, self._observe = options, observe
         self.hooks = Hooks()
         self.checkpoints = Checkpoints(self)
-        self.runs = FluentRuns(self.hooks, self.end, self.checkpoints.uploaded)
+        self.runs = FluentRuns(self.hooks, self.end, self.checkpoints.uploaded, _leave_ending)
         # Frameworks add to these lists.
         self.on_flush: list[Callable[[], object]] = []  # hand over readings that are still held back
         self.on_fork: list[Callable[[], object]] = []  # forget what belongs to the parent
         self.watchers: list[Callable[[object, object], bool]] = []  # serve `watch()`; False for a foreign model
-        self._recordings: dict[str, Recording] = {}
+        self._recordings: dict[str, Recording] = {}  # by the first id of the run
         self._lock = threading.RLock()
         self._claims = _Claims()
 
@@ -58,7 +60,7 @@ class Session:
     def existing(self) -> Recording | None:
         """The recording of the active run, if it has one. Does no I/O."""
         run_id = self.runs.active_id()
-        return self._recordings.get(run_id) if run_id else None
+        return self._find(run_id) if run_id else None
 
     def recording(self, start: bool = True) -> Recording | None:
         """The recording of the active run. With `start`, a script that has no run gets one."""
@@ -70,9 +72,15 @@ class Session:
 
     def recording_for(self, address: RunAddress) -> Recording:
         with self._lock:
-            if address.run_id not in self._recordings:
-                self._recordings[address.run_id] = Recording(address, self.options, self._observe)
-            return self._recordings[address.run_id]
+            if not (recording := self._find(address.first_id)):
+                recording = self._recordings[address.first_id] = Recording(address, self.options, self._observe)
+            return recording
+
+    def _find(self, run_id: str) -> Recording | None:
+        for recording in self.open_recordings():
+            if recording.address.matches(run_id):
+                return recording
+        return None
 
     def open_recordings(self) -> list[Recording]:
         return list(self._recordings.values())
@@ -84,13 +92,13 @@ class Session:
 
     def end(self, run_id: str) -> None:
         self._collect()
-        if recording := self._recordings.pop(run_id, None):
+        if (recording := self._find(run_id)) and self._recordings.pop(recording.address.first_id, None):
             recording.close()
 
     def end_all(self) -> None:
         self._collect()
         for run_id in list(self._recordings):
-            self.end(run_id)
+            guarded(self.end)(run_id)
 
     def forked(self) -> None:
         """The parent's threads did not come along, and its runs are not ours to write or end."""
@@ -101,4 +109,16 @@ class Session:
 
     def _collect(self) -> None:
         for hand_over in self.on_flush:
-            guarded(hand_over)()
+            with suppress(TrainingStopped):  # it is raised in the training loop, not where a run ends
+                guarded(hand_over)()
+
+
+def _leave_ending(run: OwnRun) -> None:
+    """In a spool of its own, for `gradhealth sync`."""
+    others = any(spool.address.matches(run.first_id) for spool in Spool.on_disk(run.tracking_uri))
+    for spare in (False, True):
+        with suppress(OSError):
+            Spool.create(run, spare).release()
+            break
+    if not others:  # else the user has just been told to sync
+        warn_once(f"the end of run {run.run_id} is still to be sent. Run `gradhealth sync` on this machine later.")

@@ -1,6 +1,6 @@
-"""Two background threads. The writer spools rows and never waits on a network; the sender delivers the spool."""
+"""Takes rows off the training thread. Its own thread spools them and shows them to the observer, and never waits on
+a network or a database."""
 
-import tempfile
 import threading
 import time
 from collections import deque
@@ -9,158 +9,174 @@ from pathlib import Path
 
 from .. import chunks
 from ..config import Options
-from ..errors import guarded, redact, warn_once
-from ..records import EVENTS, RECORDS, STREAMS, Event, Record, Row
-from ..tracking.server import RunAddress, Server, keep_off_global_random
-from .delivery import Delivery
+from ..errors import redact
+from ..records import ACTIVATIONS, EVENTS, PARAMETERS, RECORDS, STEPS, STREAMS, Event, Record, Row
+from ..tracking.server import RunAddress
+from . import courier
 from .observer import Observer
 from .spool import Spool
+from .worker import Worker
 
 SPOOL_SECONDS = 2.0
 FIRST_UPLOAD_SECONDS, LAST_UPLOAD_SECONDS = 10.0, 300.0
-MAX_QUEUED_ROWS = 500_000
-WAIT_SECONDS = 30.0  # for a flush, and for the end of a run
-
-
-class _Worker:
-    """A daemon thread that does one job again and again: after a pause, or at once when asked."""
-
-    def __init__(self, name: str, job: Callable[[bool], object], pause: Callable[[], float]) -> None:
-        self._job, self._pause = guarded(job), pause
-        self._wake = threading.Event()
-        self._waiting: deque[tuple[threading.Event, bool]] = deque()
-        threading.Thread(target=self._loop, name=f"gradhealth-{name}", daemon=True).start()
-
-    def ask(self, last: bool = False) -> threading.Event:
-        """The event is set when a round that began after this call is done."""
-        done = threading.Event()
-        self._waiting.append((done, last))
-        self._wake.set()
-        return done
-
-    def _loop(self) -> None:
-        keep_off_global_random()
-        last = False
-        while not last:
-            self._wake.wait(self._pause())
-            self._wake.clear()
-            asked = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            last = any(is_last for _, is_last in asked)
-            try:
-                self._job(last)
-            finally:
-                for done, _ in asked:
-                    done.set()
+MAX_QUEUED_ROWS = 200_000  # beyond this detail is dropped, and beyond twice as many, steps too
+_DETAIL = (PARAMETERS.name, ACTIVATIONS.name)
+_QUEUE_FULL = "the queue was full"
 
 
 class Writer:
     def __init__(self, address: RunAddress, options: Options, observer: Observer) -> None:
-        self._address, self._options, self._observer = address, options, observer
+        self._address, self._observer = address, observer
         self._queue: deque[tuple[Record, list[Row]]] = deque()
         self._rows_in = self._rows_out = 0
-        self._dropped: dict[str, int] = {}
+        self._held: chunks.Tables = {}  # what no disk would take yet
+        self._dropped: dict[str, int] = {}  # by reason
+        self._noted: dict[str, int] = {}  # of those, how many the record tells of
         self._streams: list[Row] = []
-        self._urgent = False
-        self._spool: Spool | None = None
-        self._delivery: Delivery | None = None
-        self._started = time.monotonic()
-        self._writer = _Worker("writer", self._write, lambda: SPOOL_SECONDS)
-        self._sender = _Worker("sender", self._send, self._upload_pause)
+        self._urgent = self._upload_wanted = False
+        self._spools: dict[bool, Spool] = {}  # by whether it is the spare one
+        self._opening = threading.RLock()
+        self._started = self._uploaded = time.monotonic()
+        self._courier = courier.Courier(address, options.store_uri, observer)
+        self._worker = Worker("writer", self._write, lambda: SPOOL_SECONDS)
+
+    @property
+    def store_uri(self) -> str | None:
+        """Where the observer should read."""
+        return self._courier.store_uri
+
+    def warn(self, message: str) -> None:
+        """For the observer's troubles with the server or the store. Silent if the fault has had its warning."""
+        self._courier.warn(message)
 
     def put(self, record: Record, rows: list[Row]) -> None:
-        if self._rows_in - self._rows_out > MAX_QUEUED_ROWS and record is not STREAMS:
-            self._drop(len(rows), "the queue was full")
+        count, queued = len(rows), self._rows_in - self._rows_out
+        if queued > MAX_QUEUED_ROWS and _expendable(record.name, queued):
+            self._drop(count, _QUEUE_FULL)
             return
-        self._rows_in += len(rows)
+        self._rows_in += count
         self._queue.append((record, rows))
+        if queued <= MAX_QUEUED_ROWS // 8 < queued + count:
+            self._worker.ask()
 
     def attach(self, name: str, write: Callable[[Path], object]) -> None:
         """Have `write` make a file now, which the sender uploads with the record."""
-        self._writer.ask().wait(WAIT_SECONDS)  # the writer opens the spool
-        self._open_spool().attach(name, write)
-        self._sender.ask()
+        try:
+            self._into_spool(lambda spool: spool.attach(name, write), (OSError, RuntimeError))
+        except (OSError, RuntimeError) as error:  # PyTorch reports a full disk as the second
+            self._courier.warn(f"the weights cannot be saved ({redact(error)}). Training goes on.", "machine")
+        self._upload_wanted = True
+        self._worker.ask()
 
     def review(self, wait: bool) -> None:
         self._urgent = True
-        done = self._writer.ask()
+        done = self._worker.ask()
         if wait:
-            done.wait(WAIT_SECONDS)
+            self._worker.wait_for(done, courier.WAIT_SECONDS, courier.WAIT_SECONDS)
 
     def flush(self, last: bool = False) -> None:
-        deadline = time.monotonic() + WAIT_SECONDS
-        self._writer.ask(last).wait(WAIT_SECONDS)
-        self._sender.ask(last).wait(max(0.0, deadline - time.monotonic()))
+        deadline = time.monotonic() + courier.WAIT_SECONDS
+        self._upload_wanted = True
+        self._worker.wait_for(self._worker.ask(last), courier.WAIT_SECONDS, courier.WAIT_SECONDS)
+        self._courier.wait(deadline, last)
 
     def close(self) -> None:
         self.flush(last=True)
-        if self._spool and not self._spool.is_empty():
-            warn_once(
-                f"part of the record of run {self._address.run_id} is still to be sent. It is kept in "
-                f"{self._spool.folder}; run `gradhealth sync` on this machine when the server answers.",
-                key=f"unsent {self._address.run_id}",
-            )
 
     def _write(self, last: bool) -> None:
         urgent, self._urgent = self._urgent, False
+        upload, self._upload_wanted = self._upload_wanted, False
+        tables = self._drain()
+        self._spool(tables, last)
+        now = time.monotonic()
+        pause = min(max(FIRST_UPLOAD_SECONDS, (now - self._started) / 12), LAST_UPLOAD_SECONDS)
+        news = False
+        try:
+            news = bool(tables) and self._observer.see(tables | self._stream_table(), urgent)
+        finally:
+            if upload or last or news or now - self._uploaded >= pause:
+                self._uploaded = now
+                self._seal()
+                if not last:
+                    self._courier.start_round()
+
+    def _drain(self) -> chunks.Tables:
         batches: dict[str, list[Row]] = {}
         for _ in range(len(self._queue)):
             record, rows = self._queue.popleft()
             self._rows_out += len(rows)
             batches.setdefault(record.name, []).extend(rows)
         self._streams += batches.pop(STREAMS.name, [])
-        dropped = self._dropped.copy() if self._streams else {}
-        for reason, count in dropped.items():
-            key = {"stream": self._streams[-1]["stream"], "step": 0, "number": time.time_ns()}
-            batches.setdefault(EVENTS.name, []).append({**key, "kind": Event.DROPPED, "value": count, "text": reason})
-        if not batches:
+        return {name: chunks.table(RECORDS[name], rows) for name, rows in batches.items()}
+
+    def _stream_table(self) -> chunks.Tables:
+        return {STREAMS.name: chunks.table(STREAMS, self._streams)}
+
+    def _spool(self, tables: chunks.Tables, last: bool) -> None:
+        dropped = self._dropped.copy()
+        losses = self._losses(dropped)
+        if not (tables or self._held or losses):
             return
         # Each chunk repeats the streams, so that it can be read alone.
-        batches[STREAMS.name] = self._streams
-        tables = {name: chunks.table(RECORDS[name], rows) for name, rows in batches.items()}
+        rows = chunks.merge([self._held, tables, losses, self._stream_table()])
         try:
-            self._open_spool().append(tables)
+            self._into_spool(lambda spool: spool.append(rows), (OSError,))
         except OSError as error:
-            lost = sum(map(len, batches.values())) - len(self._streams) - len(dropped)
-            self._drop(lost, f"the spool could not be written ({error.strerror})")
+            self._hold(tables, f"no spool could be written ({error.strerror or redact(error)})", last)
         else:
-            for reason, count in dropped.items():
-                self._dropped[reason] -= count
-                if not self._dropped[reason]:
-                    del self._dropped[reason]
-        if self._observer.see(tables, urgent):
-            self._sender.ask()
+            self._held = {}
+            self._noted = dropped if losses else self._noted
 
-    def _open_spool(self) -> Spool:
-        if self._spool is None:
+    def _losses(self, dropped: dict[str, int]) -> chunks.Tables:
+        """Events for the dropped rows that the record does not tell of yet."""
+        new = {reason: more for reason, count in dropped.items() if (more := count - self._noted.get(reason, 0))}
+        if not (new and self._streams):
+            return {}
+        stream, number = self._streams[-1], time.time_ns()
+        key = {"stream": stream["stream"], "step": stream["first_step"], "kind": Event.DROPPED.value}
+        rows = [key | {"number": number + i, "value": new[reason], "text": reason} for i, reason in enumerate(new)]
+        return {EVENTS.name: chunks.table(EVENTS, rows)}
+
+    def _hold(self, tables: chunks.Tables, reason: str, last: bool) -> None:
+        """Keep rows in memory until there is room, within the same bounds as the queue."""
+        self._courier.warn(f"{reason}. Training goes on; rows wait in memory, or are dropped and counted.", "machine")
+        held = chunks.count(self._held)
+        kept = {name: rows for name, rows in tables.items() if held <= MAX_QUEUED_ROWS or not _expendable(name, held)}
+        self._held = {} if last else chunks.merge([self._held, kept])
+        if lost := held + chunks.count(tables) - chunks.count(self._held):
+            self._drop(lost, reason)
+
+    def _into_spool(self, write: Callable[[Spool], None], failures: tuple[type[Exception], ...]) -> None:
+        try:
+            write(self._open_spool(spare=False))
+        except failures as error:
+            spool = self._open_spool(spare=True)
+            write(spool)
+            cause = getattr(error, "strerror", None) or redact(error)
+            self._courier.warn(
+                f"the spool folder cannot be written ({cause}), so {spool.folder.parents[1]} is.", "machine"
+            )
+
+    def _open_spool(self, spare: bool) -> Spool:
+        with self._opening:
+            if spare not in self._spools:
+                self._spools[spare] = Spool.create(self._address, spare)
+                self._courier.add(self._spools[spare])
+            return self._spools[spare]
+
+    def _seal(self) -> None:
+        for spool in list(self._spools.values()):
             try:
-                self._spool = Spool.create(self._address)
+                spool.seal()
             except OSError as error:
-                self._spool = Spool.create(self._address, Path(tempfile.mkdtemp(prefix="gradhealth-")))
-                warn_once(f"the spool folder cannot be used ({error}), so {self._spool.folder} is.", key="spool")
-        return self._spool
+                self._courier.warn(f"the spool {spool.folder} cannot be used ({redact(error)}).", "machine")
 
     def _drop(self, count: int, reason: str) -> None:
         self._dropped[reason] = self._dropped.get(reason, 0) + count
-        warn_once(f"rows are being dropped: {reason}. Training goes on.", key="dropped")
+        self._courier.dropped += count
+        self._courier.warn(f"rows are being dropped, and counted: {reason}. Training goes on.", "machine")
 
-    def _upload_pause(self) -> float:
-        return min(max(FIRST_UPLOAD_SECONDS, (time.monotonic() - self._started) / 12), LAST_UPLOAD_SECONDS)
 
-    def _send(self, last: bool) -> None:
-        if self._spool is None:
-            return
-        try:
-            if self._delivery is None:
-                self._delivery = Delivery(self._spool, Server(self._address.tracking_uri), self._options.store_uri)
-            self._delivery.send()
-        except Exception as error:
-            warn_once(
-                f"the record cannot be sent to run {self._address.run_id} ({redact(error)}). It is kept in "
-                f"{self._spool.folder} and tried again; after the run, `gradhealth sync` sends what is left.",
-                key=f"unsent {self._address.run_id}",
-            )
-        else:
-            self._observer.delivered(last)
-        finally:
-            if last:
-                self._spool.release()
+def _expendable(record: str, waiting: int) -> bool:
+    """Which rows go when too many wait. What describes the model and its checkpoints is small, and always stays."""
+    return record in _DETAIL or (record == STEPS.name and waiting > 2 * MAX_QUEUED_ROWS)

@@ -1,40 +1,56 @@
 """Finds the run that a script is logging to, gives it one if it has none, and hears when a run ends."""
 
-import os
-import random
+import contextlib
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import mlflow
+from mlflow.environment_variables import MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING
 from mlflow.tracking import fluent
 
-from ..errors import guarded, redact, warn_once
+from ..errors import GradHealthError, Unreachable, guarded
 from ..hooks import Hooks
-from .server import RunAddress, Server, current_tracking_uri, on_our_thread
+from . import background
+from .own_run import OwnRun
+from .server import RunAddress, Server, current_tracking_uri
+
+START_SECONDS, END_SECONDS = 20.0, 10.0  # the longest waits for a server that is slow, but does answer
+START_PROBE_SECONDS = 3.0
 
 
 class FluentRuns:
     def __init__(
-        self, hooks: Hooks, on_end: Callable[[str], None], on_upload: Callable[[str, Path, str], None]
+        self,
+        hooks: Hooks,
+        on_end: Callable[[str], None],
+        on_upload: Callable[[str, Path, str], None],
+        on_unreported: Callable[[OwnRun], None],
     ) -> None:
-        self._on_end, self._on_upload = on_end, on_upload
+        """`on_unreported` is given a run of ours whose end the server could not be told."""
+        self._on_end, self._on_upload, self._on_unreported = on_end, on_upload, on_unreported
         self._chosen = threading.local()
+        self._uri = ("", "")  # as the script gave it, and what it meant when the last run started
         self.forget()
         client = mlflow.MlflowClient
         hooks.wrap(client, "set_terminated", self._set_terminated, "Flushing when a run ends")
         hooks.after(client, "log_artifact", self._logged_file, "Linking uploaded checkpoints")
         hooks.after(client, "log_artifacts", self._logged_folder, "Linking uploaded checkpoints")
-        # `start_run` calls this first, so we hear of it even if it was imported by name before `autolog()`.
+        # The public functions call these, so we hear of them even if they were imported by name before `autolog()`.
         hooks.wrap(fluent, "_validate_experiment_id_type", self._starting, "Making way for `start_run()`")
+        hooks.wrap(fluent, "_get_or_start_run", self._get_or_start, "Sharing our run with the script's other threads")
 
     def forget(self) -> None:
-        self._ours: RunAddress | None = None
-        self._resumed_id: str | None = None
-        self._refused = False
+        self._lock = threading.RLock()
+        self._ours: OwnRun | None = None
+        self._our_entry: Any = None  # what MLflow takes for the active run, once the server has made it
+        self._our_stack: list[Any] = []  # the active runs of the thread that took the first step
+        self._our_thread = threading.current_thread()
 
     @contextmanager
     def directed_to(self, address: RunAddress) -> Iterator[None]:
@@ -51,55 +67,103 @@ class FluentRuns:
         run = mlflow.active_run()
         if run is None and threading.current_thread() is not threading.main_thread():
             run = getattr(fluent, "_get_latest_active_run", lambda: None)()  # the active run is per thread
-        return str(run.info.run_id) if run else None
+        if run is None:
+            return ours.run_id if (ours := self._ours) else None
+        return str(run.info.run_id)
 
     def active(self) -> RunAddress | None:
         if chosen := getattr(self._chosen, "address", None):
             return chosen
-        run_id = self.active_id()
-        return RunAddress(current_tracking_uri(), run_id) if run_id else None
+        if not (run_id := self.active_id()):
+            return None
+        if (ours := self._ours) and ours.matches(run_id):
+            return ours
+        given, meant = self._uri
+        return RunAddress(meant if given == mlflow.get_tracking_uri() else current_tracking_uri(), run_id)
 
-    def start(self) -> RunAddress | None:
-        if self._refused:
-            return None
-        resumed_id, state = os.environ.get("MLFLOW_RUN_ID"), random.getstate()
-        try:
-            # Left to itself MLflow draws a name, from the generator that the training uses.
-            run = mlflow.start_run(run_name=None if resumed_id else _script_name())
-        except Exception as error:
-            self._refused = True
-            warn_once(f"no MLflow run could be started ({redact(error)}). Nothing is recorded until one is active.")
-            return None
-        finally:
-            random.setstate(state)
-        self._ours, self._resumed_id = RunAddress(current_tracking_uri(), run.info.run_id), resumed_id
-        return self._ours
+    def start(self) -> RunAddress:
+        """If the server does not make the run at once, training goes on, and the sender asks again."""
+        self._note_uri()
+        ours = OwnRun.planned(self._uri[1], _script_name())
+        ours.on_open = partial(self._opened, ours)
+        with self._lock:
+            self._ours, self._our_entry = ours, None
+            self._our_stack, self._our_thread = fluent._active_run_stack.get(), threading.current_thread()
+        server = Server(ours.tracking_uri)
+        server.wait_for(background.call("starter", partial(ours.open, server)), START_SECONDS, START_PROBE_SECONDS)
+        return ours
 
     @guarded
     def end_ours(self, status: str = "FINISHED") -> None:
-        ours, self._ours = self._ours, None
-        if ours is None:
+        if (ours := self._ours) is None:
             return
-        if self._resumed_id:
-            os.environ["MLFLOW_RUN_ID"] = self._resumed_id  # the script's own `start_run()` expects it
-        # Not `end_run()`: the tracking URI may have changed, or the run may be another thread's.
-        for stack in fluent._active_run_stack.get_all_thread_values().values():
-            stack[:] = [run for run in stack if run.info.run_id != ours.run_id]
-        fluent._last_active_run_id.set(ours.run_id)
-        if monitor := fluent.run_id_to_system_metrics_monitor.pop(ours.run_id, None):
-            monitor.finish()
-        Server(ours.tracking_uri).client.set_terminated(ours.run_id, status)
+        end_time = time.time_ns() // 1_000_000
+        self._let_go()
+        try:
+            self._on_end(ours.run_id)
+        finally:
+            # Not `end_run()`: it waits for minutes on a dead server, and the run may be another thread's.
+            ours.ending, server = (status, end_time), Server(ours.tracking_uri)
+            server.wait_for(background.call("ender", partial(ours.report_ending, server)), END_SECONDS)
+            if not ours.pending:
+                fluent._last_active_run_id.set(ours.run_id)
+            if ours.ending:
+                self._on_unreported(ours)
+            if monitor := fluent.run_id_to_system_metrics_monitor.pop(ours.run_id, None):
+                server.wait_for(background.call("ender", monitor.finish), END_SECONDS)
+
+    def _note_uri(self) -> None:
+        self._uri = (mlflow.get_tracking_uri(), current_tracking_uri())
+
+    def _opened(self, ours: OwnRun, run: Any) -> None:
+        with self._lock:
+            if self._ours is not ours:
+                return
+            self._our_entry = fluent.ActiveRun(run)
+            self._our_stack.insert(0, self._our_entry)
+        if MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING.get():
+            with contextlib.suppress(Exception):  # it needs psutil
+                from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
+
+                monitor = SystemMetricsMonitor(ours.run_id, resume_logging=ours.plan["resumed"])
+                fluent.run_id_to_system_metrics_monitor[ours.run_id] = monitor
+                monitor.start()
+
+    def _let_go(self) -> None:
+        with self._lock:
+            self._our_stack[:] = [run for run in self._our_stack if run is not self._our_entry]
+            self._ours = self._our_entry = None
 
     def _starting(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._ours and (run := mlflow.active_run()) and run.info.run_id == self._ours.run_id:
+        # A helper thread that starts a run of its own leaves ours to the thread that trains.
+        current = threading.current_thread()
+        if current in (self._our_thread, threading.main_thread()) or not self._our_thread.is_alive():
             self.end_ours()
+        guarded(self._note_uri)()
         return original(*args, **kwargs)
 
-    def _set_terminated(self, original: Any, client: Any, /, run_id: str, *args: Any, **kwargs: Any) -> Any:
-        if self._ours and self._ours.run_id == run_id:
-            self._ours = None
+    def _get_or_start(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The script logs something without naming a run."""
+        ours, run = self._ours, mlflow.active_run()
+        if ours is None or (run is not None and run is not self._our_entry):
+            return original(*args, **kwargs)
         try:
-            self._on_end(run_id)
+            if mlflow.get_tracking_uri() != self._uri[0]:
+                raise GradHealthError("Our run is not on the server that the script logs to now.")
+            ours.open(Server(ours.tracking_uri))
+        except Unreachable as error:
+            raise (error.__cause__ or error) from None  # what the call would have raised without us
+        except GradHealthError:
+            self.end_ours()
+        return self._our_entry or original(*args, **kwargs)
+
+    def _set_terminated(self, original: Any, client: Any, /, run_id: str, *args: Any, **kwargs: Any) -> Any:
+        if background.on_our_thread():
+            return original(client, run_id, *args, **kwargs)
+        if (ours := self._ours) and ours.matches(run_id):
+            self._let_go()
+        try:
+            guarded(self._on_end)(run_id)
         finally:
             result = original(client, run_id, *args, **kwargs)
         return result
@@ -107,7 +171,7 @@ class FluentRuns:
     def _logged_file(
         self, _: None, client: Any, run_id: str, local_path: Any, artifact_path: str | None = None, **__: Any
     ) -> None:
-        if not on_our_thread():
+        if not background.on_our_thread():
             local = Path(local_path)
             self._on_upload(run_id, local, str(PurePosixPath(artifact_path or "", local.resolve().name)))
 

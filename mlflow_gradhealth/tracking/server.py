@@ -1,30 +1,79 @@
 """A tracking server, or a local tracking database, as far as we use it."""
 
-import importlib
 import os
-import random
 import re
-import threading
+import socket
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent import futures
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlflow
 import requests
-from mlflow.entities import Metric, RunTag
+import sqlalchemy as sa
+from mlflow.entities import Metric, RunStatus, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from ..errors import GradHealthError, Unreachable, redact
+from . import background
 
-_thread = threading.local()
+try:
+    from mlflow.utils import workspace_context
+except ImportError:  # an MLflow from before workspaces
+    workspace_context = None
+
+PROBE_SECONDS = 5.0
+_GRACE_SECONDS = 1.0  # between two probes
+_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306}
 
 
-class RunAddress(NamedTuple):
+class Missing(GradHealthError):
+    """The server answered, and does not have what was asked for."""
+
+
+class RunDeleted(GradHealthError):
+    pass
+
+
+@dataclass(unsafe_hash=True)
+class RunAddress:
     tracking_uri: str
     run_id: str
+
+    def __post_init__(self) -> None:
+        self.first_id = self.run_id  # differs from `run_id` for a run that was pending
+
+    @property
+    def pending(self) -> bool:
+        """Whether the server is yet to make the run, and to give it its id."""
+        return False
+
+    def matches(self, run_id: str) -> bool:
+        return run_id in (self.run_id, self.first_id)
+
+    def open(self, server: "Server") -> None:
+        """Make the run, if that is our job."""
+
+    def report_ending(self, server: "Server") -> None:
+        """Tell the server that the run has ended, if that is our job."""
+
+    def as_note(self) -> dict[str, Any]:
+        return {"run_id": self.run_id}
+
+
+def current_workspace() -> str | None:
+    return workspace_context.get_request_workspace() if workspace_context else None
+
+
+def in_workspace(name: str | None) -> AbstractContextManager:
+    """For this thread only."""
+    enter = getattr(workspace_context, "ServerWorkspaceContext", None)
+    return enter(name) if name and enter else nullcontext()
 
 
 def current_tracking_uri() -> str:
@@ -33,24 +82,6 @@ def current_tracking_uri() -> str:
     if re.match(r"sqlite:///(?![/:]|\w:)", uri):
         return f"sqlite:///{os.path.abspath(uri.removeprefix('sqlite:///'))}"
     return uri
-
-
-def on_our_thread() -> bool:
-    return hasattr(_thread, "generator")
-
-
-class _ThreadAwareRandom:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(_thread, "generator", random), name)
-
-
-def keep_off_global_random() -> None:
-    """HTTP retries draw their jitter from `random`. On this thread they must not use up the training's numbers."""
-    _thread.generator = random.Random()
-    for name in ("urllib3.util.retry", "mlflow.utils.request_utils", "mlflow.utils.rest_utils"):
-        module = importlib.import_module(name)
-        if getattr(module, "random", None) is random:
-            vars(module)["random"] = _ThreadAwareRandom()
 
 
 class Server:
@@ -64,38 +95,67 @@ class Server:
 
     def check_reachable(self) -> None:
         """Fail within seconds, where MLflow's client would retry for minutes."""
-        if self.uri.startswith(("http://", "https://")):
-            try:
-                requests.get(f"{self.uri.rstrip('/')}/health", timeout=5, allow_redirects=False)
-            except requests.exceptions.SSLError:
-                return  # it answers; certificates are the business of MLflow's client
-            except requests.RequestException as error:
-                raise Unreachable(f"The tracking server {redact(self.uri)} does not answer.") from error
-        elif self.uri.startswith("sqlite:///"):
+        if not self.answers():
+            raise self._silent()
+        if self.uri.startswith("sqlite:///"):
             path = self.uri.removeprefix("sqlite:///").partition("?")[0]
             if path != ":memory:" and not os.path.exists(path):  # MLflow would create an empty one
                 raise GradHealthError(f"There is no MLflow database at {path}. Set MLFLOW_TRACKING_URI.")
 
+    def answers(self) -> bool:
+        """True also where that cannot be told quickly."""
+        scheme = re.split("[+:]", self.uri)[0]
+        try:
+            if scheme in ("http", "https"):
+                reply = requests.get(f"{self.uri.rstrip('/')}/health", timeout=PROBE_SECONDS, allow_redirects=False)
+                return reply.status_code not in (502, 503, 504)  # from a gateway with nothing behind it
+            if scheme in _DATABASE_PORTS and (url := sa.make_url(self.uri)).host and not url.query.get("host"):
+                socket.create_connection((url.host, url.port or _DATABASE_PORTS[scheme]), PROBE_SECONDS).close()
+        except (requests.exceptions.SSLError, sa.exc.ArgumentError, ValueError):
+            return True  # certificates and malformed addresses are the business of MLflow's client
+        except OSError:
+            return False
+        return True
+
+    def wait_for(self, done: futures.Future, seconds: float, probe_seconds: float | None = None) -> bool:
+        """Wait for work that needs this server: for `seconds` at most, and only while the server shows life."""
+        deadline = time.monotonic() + seconds
+        while futures.wait([done], min(_GRACE_SECONDS, max(deadline - time.monotonic(), 0))).not_done:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            probe = background.call("probe", self.answers)
+            futures.wait([done, probe], min(probe_seconds or PROBE_SECONDS, left), futures.FIRST_COMPLETED)
+            if not (probe.done() and probe.result()):
+                break
+        return done.done()
+
     def run(self, run_id: str) -> Any:
-        with self._asking(f"There is no run {run_id!r} at {redact(self.uri)}."):
+        with self.asking(f"There is no run {run_id!r} at {redact(self.uri)}."):
             run = self.client.get_run(run_id)
         self._artifact_uris[run_id] = run.info.artifact_uri
         return run
 
+    def live_run(self, run_id: str) -> Any:
+        """A run that can be written to."""
+        run = self.run(run_id)
+        if run.info.lifecycle_stage != "active":
+            raise RunDeleted(f"Run {run_id} has been deleted.")
+        return run
+
     def experiment(self, name_or_id: str) -> Any:
         missing = f"There is no experiment with the name or id {name_or_id!r} at {redact(self.uri)}."
-        with self._asking(missing):
+        with self.asking(missing):
             return self.client.get_experiment_by_name(name_or_id) or self.client.get_experiment(name_or_id)
 
     def experiment_by_id(self, experiment_id: str) -> Any:
-        with self._asking(f"There is no experiment {experiment_id!r} at {redact(self.uri)}."):
+        with self.asking(f"There is no experiment {experiment_id!r} at {redact(self.uri)}."):
             return self.client.get_experiment(experiment_id)
 
     def runs(self, experiment_id: str, filter_string: str = "") -> Iterator[Any]:
         """The experiment's runs that are not deleted, newest first."""
         token = None
         while True:
-            with self._asking(f"There is no experiment {experiment_id!r}."):
+            with self.asking(f"There is no experiment {experiment_id!r}."):
                 page = self.client.search_runs([experiment_id], filter_string, max_results=1000, page_token=token)
             self._artifact_uris.update((run.info.run_id, run.info.artifact_uri) for run in page)
             yield from page
@@ -103,7 +163,7 @@ class Server:
                 return
 
     def metric_history(self, run_id: str, key: str) -> list[tuple[int, float]]:
-        with self._asking(f"There is no run {run_id!r}."):
+        with self.asking(f"There is no run {run_id!r}."):
             points = self.client.get_metric_history(run_id, key)
         return [(point.step, point.value) for point in sorted(points, key=lambda p: (p.step, p.timestamp))]
 
@@ -128,13 +188,13 @@ class Server:
 
     def files(self, run_id: str, folder: str) -> dict[str, int | None]:
         """Names and sizes of the artifacts in a folder."""
-        with self._asking(f"There is no run {run_id!r}."):
+        with self.asking(f"There is no run {run_id!r}."):
             listing = self.repository(run_id).list_artifacts(folder or None)
         return {entry.path.rpartition("/")[2]: entry.file_size for entry in listing}
 
     def download(self, run_id: str, path: str, target: Path) -> None:
         repository = self.repository(run_id)
-        with self._asking(f"Run {run_id} has no artifact {path}."):
+        with self.asking(f"Run {run_id} has no artifact {path}."):
             # The public call draws progress bars, and needs a thread pool that is gone at interpreter exit.
             if hasattr(repository, "_download_file"):
                 repository._download_file(path, str(target))
@@ -142,14 +202,25 @@ class Server:
                 os.replace(repository.download_artifacts(path, str(target.parent)), target)
 
     def upload(self, run_id: str, file: Path, folder: str) -> None:
-        self.repository(run_id).log_artifact(str(file), folder)
+        with self.asking():
+            self.repository(run_id).log_artifact(str(file), folder)
 
-    def log_metrics(self, run_id: str, metrics: Sequence[Metric]) -> None:
-        if metrics:
-            self.client.log_batch(run_id, metrics=metrics, synchronous=True)
+    def log_metrics(self, run_id: str, metrics: Sequence[Metric], tags: Mapping[str, str] | None = None) -> None:
+        if metrics or tags:
+            entries = [RunTag(key, value) for key, value in (tags or {}).items()]
+            with self.asking():
+                self.client.log_batch(run_id, metrics=metrics, tags=entries, synchronous=True)
 
     def set_tags(self, run_id: str, tags: Mapping[str, str]) -> None:
-        self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()], synchronous=True)
+        self.log_metrics(run_id, [], tags)
+
+    def set_status(self, run_id: str, status: str, end_time: int | None) -> None:
+        with self.asking():
+            # The public call prints to the script's standard output, and stops its asynchronous logging.
+            if store := getattr(getattr(self.client, "_tracking_client", None), "store", None):
+                store.update_run_info(run_id, RunStatus.from_string(status), end_time, None)
+            else:
+                self.client.set_terminated(run_id, status, end_time)
 
     def repository(self, run_id: str) -> Any:
         if run_id not in self._artifact_uris:
@@ -157,13 +228,22 @@ class Server:
         return get_artifact_repository(self._artifact_uris[run_id], tracking_uri=self.uri)
 
     @contextmanager
-    def _asking(self, if_missing: str) -> Iterator[None]:
+    def asking(self, if_missing: str | None = None) -> Iterator[None]:
+        """Turns what MLflow's client raises into our errors."""
         try:
             yield
-        except MlflowException as error:
-            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                raise GradHealthError(if_missing) from error
-            kind = Unreachable if "API request to" in str(error) and "exception" in str(error) else GradHealthError
+        except (MlflowException, OSError, sa.exc.SQLAlchemyError) as error:
+            code = getattr(error, "error_code", None)
+            if if_missing and code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                raise Missing(if_missing) from error
+            if re.match(
+                r"API request to \S+ failed with (timeout )?exception (?!.*(SSLError|too many (4|500)))", str(error)
+            ):
+                raise self._silent() from error
+            kind = Unreachable if code == "TEMPORARILY_UNAVAILABLE" else GradHealthError
             raise kind(f"The tracking server {redact(self.uri)} failed: {redact(error)}") from error
-        except OSError as error:
-            raise GradHealthError(f"The tracking server {redact(self.uri)} failed: {redact(error)}") from error
+
+    _asking = asking
+
+    def _silent(self) -> Unreachable:
+        return Unreachable(f"The tracking server {redact(self.uri)} does not answer.")
