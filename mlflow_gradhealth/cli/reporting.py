@@ -1,9 +1,11 @@
 """The commands that run and schedule SQL reports."""
 
 import datetime
+import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +14,10 @@ import pandas as pd
 
 from ..errors import GradHealthError, redact
 from ..reports import configuration, delivery, document, formats, layout, terminal
-from ..reports.report import EXTENSIONS, Report, builtins, edition
+from ..reports.report import EXTENSIONS, Report, builtins
 from ..reports.scheduler import Freshness, Outcome, Scheduler
 from ..store.readonly import Value
+from ..tracking.server import current_tracking_uri
 from ..views import console
 from .output import emit, format_option, progress
 from .storing import Moment, complain
@@ -61,7 +64,7 @@ def report() -> None:
     """Run and schedule SQL reports over the side store."""
 
 
-@report.command("list")
+@report.command("list", short_help="Show the reports and their schedules.")
 @config_option
 @format_option
 def list_(config: Path | None, form: str) -> None:
@@ -103,7 +106,7 @@ def _when(instant: float | None, one: Report, form: str) -> str | None:
     return layout.clock(instant, one.zone) if form == "table" else exact
 
 
-@report.command()
+@report.command(short_help="Run one report now, such as `digest`.")
 @click.argument("name")
 @config_option
 @click.option("--format", "form", type=click.Choice(["table", *EXTENSIONS]), help="Print it, and send nothing.")
@@ -134,9 +137,13 @@ def run(
         return
     if since is None:
         since = min((state.covered_until for state in scheduler.states(chosen).values()), default=0)
-    result = edition(scheduler.store, chosen, since, fresh.now, fresh.notes)
+    result = scheduler.edition(chosen, since, fresh)
     if form in (None, "table"):
-        terminal.show(console.terminal(), layout.page(result))
+        out, page = console.terminal(), layout.page(result)
+        terminal.show(out, page)
+        if page.has_links and not os.environ.get("MLFLOW_GRADHEALTH_UI_URL") and current_tracking_uri()[:4] != "http":
+            out.print()
+            out.print(console.plain("The links open in MLflow's UI, which `gradhealth ui` starts.", "dim"))
     else:
         click.echo(formats.render(result, str(form)), nl=False)
     complain(result.notes)
@@ -170,7 +177,7 @@ def serve(config: Path | None) -> None:
     """Keep running, and sync and send each report when its time comes. Edits to the file take effect by themselves."""
     reports, trouble = _scheduled(config), None
     Scheduler()  # a store that cannot be used is an error now, and only a delay later
-    stop = _catch_signals()
+    stop = click.get_current_context().with_resource(_catching_signals())
     _tell([Outcome(f"Serving {', '.join(one.name for one in reports)}. Stop with Ctrl-C.")], stamped=True)
     while not stop:
         problems, pause = [], _LOOK_SECONDS
@@ -192,7 +199,8 @@ def serve(config: Path | None) -> None:
             time.sleep(0.25)
 
 
-def _catch_signals() -> list[int]:
+@contextmanager
+def _catching_signals() -> Iterator[list[int]]:
     """The first is only noted, so that a report on its way is also recorded as sent. A second ends the process."""
     caught: list[int] = []
 
@@ -200,6 +208,9 @@ def _catch_signals() -> list[int]:
         caught.append(number)
         signal.signal(number, signal.SIG_DFL)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, note)
-    return caught
+    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -33,7 +33,11 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:str", lambda _, node: (str if node.style else Bare)(node.value))
+def _text(loader: _Loader, node: Any) -> str:
+    return (str if node.style else Bare)(loader.construct_scalar(node))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:str", _text)
 
 
 def read(path: Path) -> Any:

@@ -4,7 +4,6 @@ import datetime
 import math
 import re
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,7 @@ from .report import Edition
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _PROSE = ("message", "advice")
 _BADGES = ("status", "severity")
+_LABELS = {"run_name": "run", "experiment_name": "experiment", "last_time": "last active"}
 _LONG = 40  # characters from which a value gets a line of its own in a block
 
 
@@ -24,6 +24,11 @@ class Cell:
     number: bool = False
     prose: bool = False
     badge: bool = False
+
+    @property
+    def brief(self) -> str:
+        """Where room is short, a link to an artifact does without its run's id."""
+        return re.sub(r"^runs:/\w+/(?=.)", "", self.text) if self.url else self.text
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Page:
     @property
     def has_prose(self) -> bool:
         return any(cell.prose for cell in self.rows[0]) if self.rows else False
+
+    @property
+    def has_links(self) -> bool:
+        return any(cell.url for row in self.rows for cell in row)
 
     @cached_property
     def numeric(self) -> list[bool]:
@@ -105,14 +114,15 @@ def _links(columns: list[str]) -> dict[str, str]:
 
 
 def _cell(name: str, value: Any, address: Any, zone: datetime.tzinfo) -> Cell:
-    number = isinstance(value, (int, float, Decimal))
+    number = isinstance(value, (int, float))
     if value is None:
         text = ""
-    elif number and re.fullmatch(r"(.*_)?time", name) and 1e8 < float(value) < 1e11:  # no duration is that long
-        text, number = clock(float(value), zone), False
-    elif isinstance(value, (float, Decimal)):
-        text = f"{float(value):.0f}" if math.isfinite(value) and 1e3 <= abs(value) < 1e7 else f"{float(value):.4g}"
+    elif number and re.fullmatch(r"(.*_)?time", name) and 1e8 < value < 1e11:  # no duration is that long
+        text, number = clock(value, zone), False
+    elif isinstance(value, float):
+        text = f"{value:.0f}" if math.isfinite(value) and 1e3 <= abs(value) < 1e7 else f"{value:.4g}"
     else:
         text = one_line(str(value))
     url = address if isinstance(address, str) and re.fullmatch(r"https?://[^\s\x00-\x1f\x7f-\x9f]+", address) else None
-    return Cell(one_line(name).replace("_", " "), text or url or "", url, number, name in _PROSE, name in _BADGES)
+    label = _LABELS.get(name) or one_line(name).replace("_", " ")
+    return Cell(label, text or url or "", url, number, name in _PROSE, name in _BADGES)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..analytics.reader import Progress
@@ -31,6 +31,7 @@ class Freshness:
     now: float
     notes: Sequence[str] = ()
     synced: bool = True
+    refused: dict[str, GradHealthError] = field(default_factory=dict)  # by the name of a report
 
 
 class Scheduler:
@@ -42,15 +43,35 @@ class Scheduler:
 
     def sync(self, reports: Sequence[Report]) -> Freshness:
         now = self._clock()  # before the sync, so that what happens during it is in the next edition
-        chosen = [report.parameters.get("experiment") if report.builtin else None for report in reports]
         try:
-            experiments = [str(name) for name in chosen] if len(chosen) == 1 and all(chosen) else []
-            problems = Sync(self._server).run(experiments, progress=self._progress).problems
+            job = Sync(self._server)
+            experiments, refused = self._scope(reports)
+            problems = job.run(experiments, progress=self._progress).problems if len(refused) < len(reports) else []
         except Unreachable as error:
             return Freshness(now, [f"{error} This comes from the side store, and may be out of date."], synced=False)
         if len(problems) > _MOST_NOTES:
             problems[_MOST_NOTES:] = [f"`gradhealth sync` lists {len(problems) - _MOST_NOTES} more such problems."]
-        return Freshness(now, problems)
+        return Freshness(now, problems, refused=refused)
+
+    def _scope(self, reports: Sequence[Report]) -> tuple[list[str], dict[str, GradHealthError]]:
+        """The experiments to sync, or none for all; and the reports that name one that does not exist."""
+        names, refused = [], {}
+        for report in reports:
+            name = str(report.parameters.get("experiment") or "") if report.builtin else ""
+            try:
+                if name:
+                    self._server.experiment(name)
+                names.append(name)
+            except Unreachable:
+                raise
+            except GradHealthError as error:  # or a typing mistake would look like good health
+                refused[report.name] = error
+        return names if all(names) else [], refused
+
+    def edition(self, report: Report, since: float, fresh: Freshness) -> Edition:
+        if report.name in fresh.refused:
+            raise fresh.refused[report.name]
+        return edition(self.store, report, since, fresh.now, fresh.notes)
 
     def states(self, report: Report) -> dict[str, State]:
         return ledger.read(self.store, report, self._clock())
@@ -95,7 +116,7 @@ class Scheduler:
         editions: dict[float, Edition | GradHealthError] = {}
         for since in {state.covered_until for state in owed.values()}:
             try:
-                editions[since] = edition(self.store, report, since, fresh.now, fresh.notes)
+                editions[since] = self.edition(report, since, fresh)
             except GradHealthError as error:
                 editions[since] = error
         with ThreadPoolExecutor(max(1, len(owed))) as pool:  # side by side, so that one that hangs delays no other

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,7 +81,8 @@ def _postgresql(
         # The server takes exactly one SELECT for a cursor, so no second statement can end this transaction.
         with psycopg.RawServerCursor(connection, "gradhealth_report") as cursor:
             cursor.execute(statement, arguments)
-            return [column.name for column in cursor.description or ()], cursor.fetchmany(count)
+            rows = [tuple(map(_as_on_sqlite, row)) for row in cursor.fetchmany(count)]
+            return [column.name for column in cursor.description or ()], rows
     except psycopg.errors.QueryCanceled:
         raise TimeoutError from None
     except psycopg.Error as error:
@@ -88,6 +90,13 @@ def _postgresql(
         raise _failed(error.diag.message_primary or error, no_select) from None
     finally:
         pooled.invalidate()  # nothing is committed, and no lock that the query took outlives it
+
+
+def _as_on_sqlite(value: Any) -> Any:
+    """PostgreSQL gives the sum or mean of whole numbers as a decimal."""
+    if not isinstance(value, Decimal):
+        return value
+    return int(value) if value.as_tuple().exponent == 0 else float(value)
 
 
 def _numbered(sql: str, values: Mapping[str, Value]) -> tuple[str, list[Value]]:

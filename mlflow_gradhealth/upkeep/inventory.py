@@ -24,7 +24,7 @@ class Inventory(Server):
         """Of those that are not deleted, and that this user may see."""
         found, token = [], None
         while True:
-            with self._asking("The experiments cannot be listed."):
+            with self.asking("The experiments cannot be listed."):
                 page = self.client.search_experiments(page_token=token)
             found += [experiment.experiment_id for experiment in page]
             if not (token := page.token):

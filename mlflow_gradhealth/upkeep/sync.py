@@ -12,7 +12,7 @@ from ..analytics.reader import FINDING_TAG, STATUS_TAG, Progress, Reader
 from ..analytics.verdict import Verdict, verdict_of
 from ..errors import GradHealthError, Unreachable, logger, redact
 from ..records import Row
-from ..store import pruning
+from ..store import open_store, pruning
 from ..views import publishing
 from .inventory import Inventory, unless_deleted
 
@@ -30,8 +30,8 @@ class Sync:
     """Use it once. It raises if the server does not answer; what fails for one run goes into `problems`."""
 
     def __init__(self, server: Inventory) -> None:
-        server.check_reachable()
-        self._server, self._reader, self._result = server, Reader(server), Synced()
+        server.check_reachable()  # before the reader makes a store
+        self._server, self._reader, self._result = server, Reader(server, syncing=True), Synced()
         if self._reader.offline:
             raise Unreachable(f"The tracking server {redact(server.uri)} does not answer.")
         self.store = self._reader.store
@@ -81,7 +81,9 @@ class Sync:
             yield
         except Exception as error:
             logger.debug("gradhealth: %s cannot be synced", subject, exc_info=error)
-            self._server.check_reachable()  # if it has gone, each of the others would wait for it in turn
+            # If the server or the store has gone, each of the other runs would wait for it in turn.
+            self._server.check_reachable()
+            open_store(self._server.uri)
             cause = redact(getattr(error, "orig", None) or error) or type(error).__name__
             self._result.problems.append(f"{subject} cannot be synced: {cause}")
 

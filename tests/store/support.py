@@ -93,7 +93,7 @@ def upload(run_id, name, rows):
         mlflow.MlflowClient().log_artifact(run_id, f"{folder}/{name}.parquet", chunks.FOLDER)
 
 
-def make_run(name, *, experiment="test", age=60, steps=30, ended=True, saves=(), **options):
+def make_run(name, *, experiment="test", age=60, steps=30, ended=True, state="FINISHED", saves=(), **options):
     """A run that began `age` seconds ago, with its record among its artifacts and in no store."""
     client, began = mlflow.MlflowClient(), time.time() - age
     found = client.get_experiment_by_name(experiment)
@@ -108,5 +108,5 @@ def make_run(name, *, experiment="test", age=60, steps=30, ended=True, saves=(),
             rows.setdefault("save", []).append(save | place)
         upload(run_id, "0001", rows)
     if ended:
-        client.set_terminated(run_id, end_time=int((began + 1) * 1000))
+        client.set_terminated(run_id, state, end_time=int((began + 1) * 1000))
     return run_id
