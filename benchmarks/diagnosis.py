@@ -58,6 +58,7 @@ def main(frameworks, parts, seeds, tools, misses, worker):
     if [process for process in workers if process.wait()]:
         raise SystemExit("A worker failed.")
     rows = pd.concat([pd.read_json(RESULTS / f"diagnosis-{name}.json") for name in frameworks], ignore_index=True)
+    rows = rows[rows["rules"].notna()].copy()
     rows["right"] = [
         bool(rules) and rules[0] in causes if causes else not rules
         for rules, causes in zip(rows["rules"], rows["causes"], strict=True)

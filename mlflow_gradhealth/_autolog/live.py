@@ -26,7 +26,7 @@ class Live:
     def __init__(self, recording: Recording) -> None:
         self.critical = False
         self.stop: str | None = None
-        self._recording, self._run_id = recording, recording.address.run_id
+        self._recording = recording
         self._server = Server(recording.address.tracking_uri)
         self._window, self._window_lock = Window(), threading.Lock()
         self._next_review = 0.0
@@ -35,6 +35,10 @@ class Live:
         self._tags: dict[str, str] = {}
         self._told: set[tuple] = set()
         self._news: deque[Row] = deque()
+
+    @property
+    def _run_id(self) -> str:
+        return self._recording.address.run_id  # a run that began during an outage gets its id later
 
     def see(self, rows: Tables, urgent: bool) -> bool:
         with self._window_lock:
@@ -47,18 +51,20 @@ class Live:
         return news
 
     def delivered(self, final: bool) -> None:
-        options = self._recording.options
+        writer = self._recording.writer
         try:
             if final or not self._prefetched:  # the first time, this fetches the baselines while training goes on
                 self._prefetched = True
-                reader = Reader(self._server, options.store_uri)
+                reader = Reader(self._server, writer.store_uri)
                 verdict = verdict_of(reader, reader.run(self._run_id))
                 if final:
                     self._verdict, self._final = verdict, True
                     self._tag()
                     publishing.publish(reader, verdict)
         except GradHealthError as error:
-            warn_once(f"the run cannot be compared with others now ({redact(error)}). `gradhealth sync` does it later.")
+            writer.warn(
+                f"the run cannot be compared with others now ({redact(error)}). `gradhealth sync` does it later."
+            )
             if final and not self._final:
                 self._review()
         self._tag()
@@ -122,9 +128,7 @@ class Live:
                 self._server.set_tags(self._run_id, tags)
                 self._tags = tags
             except Exception as error:
-                warn_once(
-                    f"the tags of run {self._run_id} cannot be set ({redact(error)}).", key=f"unsent {self._run_id}"
-                )
+                self._recording.writer.warn(f"the tags of run {self._run_id} cannot be set ({redact(error)}).")
 
 
 def _identity(row: Row) -> tuple:

@@ -55,7 +55,7 @@ def smooth(series: pd.Series, width: int) -> pd.Series:
 
 @once
 def gain(t: Training) -> float:
-    """Share of the first loss that is gone. NaN where that means nothing: a policy's loss, say, which can be negative."""
+    """Share of the first loss that is gone. NaN for a loss that can be negative, such as a policy's."""
     if len(t.loss) < 2 or t.start_loss <= 0 or t.loss.min() < 0:
         return math.nan
     return 1 - t.final_loss / t.start_loss
@@ -67,7 +67,8 @@ def chance(t: Training) -> float:
 
 
 def at_chance(t: Training, loss: float) -> bool:
-    return abs(loss / chance(t) - 1) < 0.12
+    # With one or two outputs it may well be a regression, whose loss is near that only by accident.
+    return abs(loss / chance(t) - 1) < (0.12 if chance(t) > 1 else 0.04)
 
 
 @once
@@ -105,6 +106,13 @@ def updates(t: Training) -> pd.Series:
     return median(ratios, axis=1).dropna()
 
 
+def raised_at(t: Training) -> int | None:
+    """The step at which the rate jumped far above all that it had been."""
+    rate = t.finite("lr")
+    jumps = rate.index[(rate > 3 * rate.cummax().shift()) & (rate.index > t.first_step + 10)]
+    return int(jumps[0]) if len(jumps) else None
+
+
 @once
 def fresh(t: Training) -> pd.Series:
     """By matrix: whether its first weights look drawn at random. Training leaves tails that no initialiser has."""
@@ -119,6 +127,7 @@ def untouched(t: Training) -> pd.Series:
     rows = t.initial
     bounded = rows["weight_max"] / rows["weight_std"] < np.where(rows["size"] > 200, 2.0, 1.9)
     bounded |= (rows["weight_max"] / rows["weight_std"]).between(2.1, 2.35) & (rows["size"] > 1000)  # cut at 2 sigma
+    bounded |= rows["weight_max"] * np.sqrt(rows["fan_in"].astype(float)) <= 1.0001  # PyTorch's default
     blank = rows["layer"].isin(rows["layer"][~rows["matrix"] & (rows["weight_norm"] == 0)])
     return ((bounded | blank) & fresh(t).reindex(rows.index, fill_value=False))[rows["matrix"]]
 

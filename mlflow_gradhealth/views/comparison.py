@@ -62,7 +62,7 @@ class Comparison:
 
     @cached_property
     def layers(self) -> pd.DataFrame:
-        """One row for each layer with weights: its initial scale and typical gradient and update, and the baselines'."""
+        """By layer: its initial scale and its typical gradient and update, beside the baselines'."""
         frames = [
             contrast.layers.assign(**{name: contrast.training.stream[name] for name in ("model", "optimizer")})
             for contrast in self._contrasts

@@ -116,9 +116,10 @@ def zero_gradient(t: Training) -> Iterator[Finding]:
     if t.finished and t.length < few and not (t.initial["weight_norm"][t.initial["matrix"]] == 0).any():
         few = 1
     # Rounding leaves a trace where the mathematics gives zero.
-    largest = norms.max(axis=1).to_numpy()[:, None]
     flat = _flattened(t)
-    names, onset = _lasting(t, (norms == 0) | (bool(flat) & (norms < 1e-4 * largest)), 1 if certain else few)
+    behind = t.weights.loc[norms.columns, "depth"] < (t.layers.index.get_loc(flat) if flat else -1)
+    trace = behind & (signs.median(norms) < 1e-3 * norms.max(axis=1).median())
+    names, onset = _lasting(t, (norms == 0) | trace, 1 if certain or trace.any() else few)
     if names.empty or not (_on_the_trunk(t, names) or (certain and t.weights.loc[names, "matrix"].any())):
         return
     if onset > t.first_step and signs.gain(t) > 0.9:

@@ -71,7 +71,7 @@ def exploding_gradient(t: Training) -> Iterator[Finding]:
     advice = "add norm layers, use a gated or tanh cell in place of a ReLU one, or clip the gradient's norm."
     sizes = t.first_pass["rms"].replace(np.inf, np.nan).dropna()
     start = max(sizes.get(INPUT, 1.0), 1.0)
-    if len(sizes) and sizes.max() > 100 * start and t.start_loss > 30 and signs.fresh(t).mean() > 0.7:
+    if len(sizes) and sizes.max() > 100 * start and t.start_loss > 30 and signs.fresh(t).mean() > 0.5:
         layer = sizes.index[sizes > 10 * start][0]
         message = (
             f"At the first step the activations grow to {num(sizes.max())}, beginning in {layer}, and the gradient's "
@@ -101,27 +101,29 @@ def _along_the_sequence(t: Training, norm: pd.Series, advice: str) -> Iterator[F
     unbounded = t.activation("max").reindex(columns=t.layers_of(names)).max(axis=1).reindex(inside.index) > 100
     wild = inside.index[(inside > 100 * outside) & (inside > 10) | unbounded & (inside > 30 * norm.iloc[:5].median())]
     # Under steps this large any model would blow up.
-    if len(wild) and not signs.updates(t).loc[: wild[0] - 1].median() > 0.1:
+    if len(wild) and not signs.updates(t).loc[: wild[0] - 1].median() > 0.05 and signs.raised_at(t) is None:
         layer = t.layer_of(t.parameter("grad_norm")[names].loc[wild[0]].idxmax())
         course = wording.loss_course(t) if t.broke_at is None else ""
         message = f"The gradient grows along the sequence in {layer}: its norm reaches {num(norm.max())}.{course}"
         yield Finding(WARNING, layer, wild[0], message, advice)
 
 
-def first_spike(t: Training) -> int | None:
-    """A step whose gradient, out of calm, is far above all before it, with no rise in the rate to explain it."""
+def _first_spike(t: Training) -> int | None:
+    """A step whose gradient is far above all before it, out of calm. Too large a step builds up to one instead."""
     norm = t.finite("grad_norm")
     usual = norm.shift().rolling(200, min_periods=10).max()
-    rate = t.taken["lr"].reindex(norm.index).astype(float)
-    steady = ~(rate > 2 * rate.rolling(20, min_periods=1).min())
-    spikes = norm.index[(norm > 10 * usual) & (norm > 3 * norm.iloc[:10].median()) & (usual > 0) & steady]
-    return int(spikes[0]) if len(spikes) else None
+    for step in norm.index[(norm > 10 * usual) & (norm > 3 * norm.iloc[:10].median()) & (usual > 0)][:3]:
+        earlier, rate = norm.loc[: step - 1].tail(200), t.finite("lr").loc[:step].tail(20)
+        restless = earlier.tail(4).min() > earlier.iloc[:-4].quantile(0.9) or rate.max() > 2 * rate.min()
+        if not (restless or signs.updates(t).loc[: step - 1].tail(2).min() > 0.025):
+            return int(step)
+    return None
 
 
 @rule("gradient-spike", rank=112, explains="lr-too-high lr-too-low dead-units saturated-units zero-gradient")
 def gradient_spike(t: Training) -> Iterator[Finding]:
     """The gradient jumps far above anything before it, in one step. It is `info` if the run recovers."""
-    if (step := first_spike(t)) is None:
+    if (step := _first_spike(t)) is None:
         return
     norm, loss = t.finite("grad_norm"), t.loss
     before, after = loss.loc[: step - 1].tail(20).median(), loss.loc[step + 1 :]

@@ -106,8 +106,8 @@ def gradient_regression(c: Contrast) -> Iterator[Finding]:
             INFO,
             None,
             outcome.parted_at(t, c.baselines, c.until, c.outcome.margin),
-            f"The {c.outcome}, but the steps, the initial weights and the flow of the gradient are like the baselines'. "
-            "Other data, another loss function or more regularisation would do that.",
+            f"The {c.outcome}, but the steps, the initial weights and the gradient's flow are like the baselines'. "
+            "Other data, another loss or more regularisation would do that.",
             "nothing, if such a change was meant. Else look at the data.",
         )
         return

@@ -109,12 +109,18 @@ def init_symmetric(t: Training) -> Iterator[Finding]:
     # Zero-initialised layers wake one after another, from the loss back.
     woken = len(moving) < len(names) + 2 and blank.any() and not blank.all() and not alike.any()
     stuck = names if frozen else names[(alike | blank).to_numpy()]
+    # Dropout or a cell's gates make the units differ a little, which does not make up for it.
+    constants = names[rows.loc[names, "weight_norm"] > 0]
+    lagging = stuck.empty and len(constants) > max(1, len(rows) / 2) and signs.struggling(t, 0.5)
+    stuck = constants if lagging else stuck
     if stuck.empty or (woken and not frozen):
         return
     if not frozen and not alike.any() and len(stuck) < len(rows) / 2 and not signs.struggling(t, 0.5):
         return
     layers, value = t.layers_of(stuck), rows.at[stuck[0], "weight_mean"]
-    if alike.any() and not frozen:
+    if lagging:
+        effect = f"Their units begin as copies of each other, and are slow to differ.{wording.loss_course(t)}"
+    elif alike.any() and not frozen:
         effect = "Their units get the same gradient and stay copies of each other, so each layer acts as one unit."
     else:
         entries = t.weights.loc[stuck, "size"].sum()
@@ -148,7 +154,7 @@ def init_too_large(t: Training) -> Iterator[Finding]:
             f"The activations grow layer by layer, from {num(sizes.iloc[0])} at {sizes.index[0]} to "
             f"{num(sizes.max())} at {sizes.idxmax()}, and the first loss is {num(t.taken['loss'].iloc[:1].max())}."
         )
-    elif large.median() > 3.5 and len(large) >= len(gain) / 2 and signs.struggling(t, 0.5):
+    elif large.median() > 3.5 and len(large) >= len(gain) / 2 and signs.struggling(t, 0.9 if sizes.max() > 4 else 0.5):
         effect = wording.loss_course(t).strip()
     elif len(sizes) < 2 and t.start_loss > 50:
         effect = f"The first loss is {num(t.start_loss)}."
@@ -167,7 +173,7 @@ def init_too_large(t: Training) -> Iterator[Finding]:
     )
 
 
-@rule("init-too-small", rank=80, explains=f"{_SYMPTOMS} weight-collapse")
+@rule("init-too-small", rank=80, explains=f"{_SYMPTOMS} weight-collapse lr-too-high")
 def init_too_small(t: Training) -> Iterator[Finding]:
     """The initial weights are too small for their fan-in: the signal fades on its way, and learning does not start.
 
@@ -182,7 +188,7 @@ def init_too_small(t: Training) -> Iterator[Finding]:
     fade = signal.iloc[-1] / signal.iloc[0] if len(signal) > 1 else np.exp(np.log(small).sum())
     # A late escape still wastes the run.
     first_half = t.until(t.first_step + min(t.length // 2, 500))
-    if not (fade < 0.003 and (signs.struggling(t) or signs.struggling(first_half, 0.05))):
+    if not (fade < 0.005 and (signs.struggling(t, 0.5) or signs.struggling(first_half, 0.05))):
         return
     layers, worst = t.layers_of(small.index), t.initial.loc[small.idxmin()]
     yield Finding(

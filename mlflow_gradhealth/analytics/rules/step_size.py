@@ -22,13 +22,6 @@ def _largest_updates(t: Training) -> pd.Series:
     return ratios.max(axis=1).dropna()
 
 
-def _raised_at(t: Training) -> int | None:
-    """The step at which the rate jumped far above all that it had been."""
-    rate = t.finite("lr")
-    jumps = rate.index[(rate > 3 * rate.cummax().shift()) & (rate.index > t.first_step + 10)]
-    return int(jumps[0]) if len(jumps) else None
-
-
 def _wrecked(t: Training) -> tuple[int, str] | None:
     """Units that worked at first and are dead or saturated now: since when, and in words."""
     for column, curves, state in (
@@ -45,6 +38,12 @@ def _wrecked(t: Training) -> tuple[int, str] | None:
     return None
 
 
+def _never_recovered(t: Training, step: int) -> bool:
+    before = t.loss.loc[: step - 1].tail(20).median()
+    waited = t.last_step - step >= (20 if t.finished else 100)
+    return waited and before > 0 and t.final_loss > max(1.4 * before, before + 0.1 * t.start_loss)
+
+
 @rule("lr-too-high", rank=120, explains="zero-gradient vanishing-gradient lr-too-low gradient-bottleneck")
 def lr_too_high(t: Training) -> Iterator[Finding]:
     """The updates are large against the weights, and the loss diverges, falls back or never gets down.
@@ -54,7 +53,7 @@ def lr_too_high(t: Training) -> Iterator[Finding]:
     typical, largest, loss = signs.updates(t), _largest_updates(t), t.loss
     if largest.empty:
         return
-    raised, wrecked = _raised_at(t), _wrecked(t)
+    raised, wrecked = signs.raised_at(t), _wrecked(t)
     level = signs.smooth(loss, int(np.clip(len(loss) // 20, 1, 25)))
     best = level.cummin().clip(upper=t.start_loss)
     scale = abs(t.start_loss)
@@ -69,12 +68,14 @@ def lr_too_high(t: Training) -> Iterator[Finding]:
         onset = int(typical.index[typical > 1][0])
     elif fell_back and (raised is not None or largest.loc[level.idxmin() :].max() > 0.3):
         onset = signs.since(level > 2 * best) - 1
-    elif wrecked and largest.loc[: wrecked[0]].max() > 0.5 and (flattened or signs.struggling(t, 0.8)):
-        onset = int(largest.index[largest > 0.5][0])
+    elif raised is not None and _never_recovered(t, raised) and largest.loc[raised:].max() > 0.05:
+        onset = raised
+    elif wrecked and largest.loc[: wrecked[0]].max() > 0.25 and (flattened or signs.struggling(t, 0.8)):
+        onset = int(largest.index[largest > 0.25][0])
     elif upset and largest.iloc[:10].max() > 1 and signs.struggling(t, 0.7):
         onset = t.first_step
-    elif signs.struggling(t) and (typical.max() > 0.4 or typical.median() > 0.05) and len(t.matrices):
-        onset = int(typical.index[typical > 0.05][0])
+    elif signs.struggling(t) and (typical.max() > 0.4 or typical.median() > 0.04) and len(t.matrices):
+        onset = int(typical.index[typical > 0.04][0])
     else:
         return
     onset = max(t.first_step, raised if raised is not None and raised <= onset + 25 else onset)
@@ -92,12 +93,12 @@ def lr_too_high(t: Training) -> Iterator[Finding]:
     layer = t.layer_of((near == size).any().idxmax())
     before = t.start_loss if onset == t.first_step else loss.loc[: onset - 1].tail(20).median()
     effect = f" The loss went from {num(before)} to {num(last)}." if len(loss) > 1 else ""
+    amount = f"{wording.share(size)} of" if size < 2 else wording.times(size)
     yield Finding(
         CRITICAL if diverged or flattened or t.broke_at is not None or signs.deaf(t) else WARNING,
         layer,
         onset,
-        f"{cause} step changes the weights of {layer} by up to {wording.share(size) if size < 2 else wording.times(size)}"
-        f"{' of' * bool(size < 2)} their size.{effect}{wrecked[1] if wrecked else ''}",
+        f"{cause} step changes the weights of {layer} by {amount} their size.{effect}{wrecked[1] if wrecked else ''}",
         "restore the earlier rate, and resume from the last good checkpoint."
         if onset == raised
         else "lower the learning rate tenfold, or warm it up. Updates of 0.1% to 1% are usual.",
@@ -119,9 +120,14 @@ def lr_too_low(t: Training) -> Iterator[Finding]:
         return
     warming = len(rates) > 2 and rates.iloc[-1] > 1.05 * rates.iloc[len(rates) * 3 // 4]
     size = float(np.median(np.interp(np.linspace(t.first_step, t.last_step, 25), moved.index, moved)))
+    size = max(size, float(moved.iloc[:8].median()) / 10)  # updates that began well were slowed by something else
     stopped = size < 1e-6 and moved.max() < 1e-5
+    gain = signs.gain(t)
+    # The smaller the updates, the less patience and the less harm it takes.
     slow = signs.from_scratch(t) and (
-        (size < 3e-4 and t.lasted(signs.PATIENCE) and signs.gain(t) < 0.25) or (size < 3e-5 and signs.gain(t) < 0.5)
+        (size < 3e-5 and gain < 0.5)
+        or (size < 3e-4 and t.lasted(signs.PATIENCE) and gain < 0.25)
+        or (size < 1e-3 and t.lasted(150) and -0.05 < gain < 0.1 and size * t.length < 0.3 and not t.others)
     )
     if not warming and (slow or (stopped and signs.gain(t) < 0.1)):
         rate = f"At a learning rate of {num(rates.max())}, a" if len(rates) else "A"

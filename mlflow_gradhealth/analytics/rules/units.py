@@ -29,7 +29,7 @@ def _passed_back(t: Training, layer: str) -> float:
 
 @rule("dead-units", rank=170, explains="zero-gradient vanishing-gradient lr-too-low")
 def dead_units(t: Training) -> Iterator[Finding]:
-    """Nearly all of a layer's units are off for every sample over many batches, or a ReLU on the output blocks the loss.
+    """Nearly all of a layer's units are off for every sample over many batches, or a final ReLU blocks the loss.
 
     Some dead units are usual. Where a tenth still work, it takes poor learning to make a finding.
     """
@@ -42,7 +42,7 @@ def dead_units(t: Training) -> Iterator[Finding]:
     hard = (t.layers.loc[names, "curve"] == Curve.RELU).to_numpy()
     # A branch that starts at zero is off until the weights move.
     blank = (t.activation("max").shift(axis=1)[names].iloc[-1] == 0) & (t.length < 8)
-    limit = 0.75 if signs.struggling(t, 0.5) else 0.9 if signs.struggling(t, 0.8) else 0.97
+    limit = 0.75 if signs.struggling(t) else 0.9 if signs.struggling(t, 0.8) else 0.97
     soft_limit = 0.97 if signs.struggling(t) else 2.0  # they still pass some gradient
     bad = level[(level >= pd.Series(limit, names).where(hard, soft_limit)) & ~blank]
     if len(bad) and signs.gain(t) > 0.9 and not signs.deaf(t):
@@ -92,11 +92,9 @@ def saturated_units(t: Training) -> Iterator[Finding]:
     pinned = level >= 0.99 if t.finite("grad_norm").tail(3).eq(0).all() and not signs.gain(t) > 0.6 else level > 1
     bad = level[pinned | ((level >= 0.7) & signs.struggling(t, 0.5))]
     if t.output in names and level[t.output] >= 0.3 and t.lasted(signs.PATIENCE) and not signs.gain(t) > 0.9:
-        # The loss pushes on outputs that are already at their bound.
-        if (_passed_back(t, t.output) < 0.1 and t.layers.at[t.output, "curve"] == Curve.TANH) or (
-            _passed_back(t, t.output) < 0.02
-        ):
-            bad = pd.concat([bad.drop(t.output, errors="ignore"), level[[t.output]]])
+        # The loss pushes on outputs that are already at their bound. A sigmoid passes a quarter at best.
+        blocked = _passed_back(t, t.output) < (0.1 if t.layers.at[t.output, "curve"] == Curve.TANH else 0.02)
+        bad = level[level.index.isin(bad.index) | ((level.index == t.output) & blocked)]
     if bad.empty:
         return
     layers = list(bad.index)

@@ -208,9 +208,9 @@ def over_clipped(t: Training) -> Iterator[Finding]:
 def weight_collapse(t: Training) -> Iterator[Finding]:
     """Weight decay or a penalty drives the weights towards zero, and the model does not learn."""
     norms = t.parameter("weight_norm")[t.matrices]
-    left = norms / norms.cummax()
     if len(norms) < 5:
         return
+    left = norms / norms.iloc[0].replace(0, np.nan)
     typical, last = signs.median(left, axis=1), signs.median(signs.recent(left, t, 0.1))
     # Under a penalty the loss falls with the weights, so its fall proves nothing.
     harmed = signs.struggling(t, 0.5 if last.median() < 0.4 else 0.25)

@@ -1,0 +1,40 @@
+"""A quick part of the published score: for each rule a case that fires and its twin, and the healthy look-alikes."""
+
+from functools import partial
+
+import pytest
+
+from benchmarks import corpus
+from mlflow_gradhealth.analytics.rules import RULES
+from tests.support import record, warnings_of
+
+CASES = {case.name: case for case in corpus.load("torch", ("tuning",))}
+FIRST_OF_RULE = {case.causes[0]: case for case in reversed(CASES.values()) if case.causes}
+HEALTHY = [case for case in CASES.values() if "healthy" in case.name]
+
+
+def short(case):
+    return case.name.rpartition("/")[2]
+
+
+@pytest.mark.parametrize("case", FIRST_OF_RULE.values(), ids=short)
+def test_the_cause_comes_first_and_the_twin_is_silent(case):
+    found = warnings_of(record(partial(case.train, 0), silent=True))
+    assert found["rule"].iloc[0] in case.causes
+    assert len(found) <= 4
+    assert "nan" not in found["message"].iloc[0].split()
+    twin = warnings_of(record(partial(CASES[f"{case.name}:twin"].train, 0)))
+    assert list(twin["message"]) == []
+
+
+@pytest.mark.parametrize("case", HEALTHY, ids=short)
+def test_a_healthy_run_gets_no_warning_live_or_at_the_end(case):
+    live = []
+    run_id = record(partial(case.train, 0), on_finding=live.append)
+    assert [finding.message for finding in live if finding.severity != "info"] == []
+    assert list(warnings_of(run_id)["message"]) == []
+
+
+def test_every_single_run_rule_has_a_case_here():
+    tested_elsewhere = {"step-slowdown"}
+    assert {name for name, rule in RULES.items() if not rule.compares} == FIRST_OF_RULE.keys() | tested_elsewhere

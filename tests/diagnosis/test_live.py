@@ -1,0 +1,91 @@
+import threading
+
+import mlflow
+import pytest
+
+import mlflow_gradhealth
+from mlflow_gradhealth import TrainingStopped, diagnose, history
+from mlflow_gradhealth._autolog import window
+from tests.support import mlp, record, train
+
+LATE = 137
+
+
+class Spoiler:
+    """Puts a NaN into one batch, and knows how far training has come."""
+
+    step = -1
+
+    def __call__(self, step, optimizer, x):
+        self.step = step
+        x[0, 0] = float("nan") if step == LATE else 0
+
+
+def tags_of(run_id):
+    tags = mlflow.get_run(run_id).data.tags
+    return tags.get("gradhealth.status"), tags.get("gradhealth.finding")
+
+
+def test_a_late_nan_reaches_the_callback_and_the_console_once_and_at_once(capsys):
+    spoiler, heard = Spoiler(), []
+
+    def on_finding(finding):
+        heard.append((finding.rule, finding["step"], spoiler.step, threading.current_thread()))
+
+    run_id = record(lambda: train(mlp(), steps=200, before=spoiler), on_finding=on_finding)
+    assert heard == [("non-finite", LATE, LATE, threading.current_thread())]
+    said = capsys.readouterr().err
+    assert said.count(f"gradhealth  critical  non-finite  from step {LATE}, first in (input)") == 1
+    assert f"gradhealth diagnose {run_id}" in said
+    assert tags_of(run_id) == ("critical", "non-finite")
+
+
+def test_tags_are_set_while_the_run_trains():
+    mlflow_gradhealth.autolog()
+    with mlflow.start_run() as run:
+        train(mlp(), steps=150, before=Spoiler())
+        mlflow_gradhealth.flush()
+        assert tags_of(run.info.run_id) == ("critical", "non-finite")
+
+
+def test_stop_on_ends_training_after_a_flush():
+    spoiler = Spoiler()
+    mlflow_gradhealth.autolog(stop_on="critical")
+    with mlflow.start_run() as run:
+        with pytest.raises(TrainingStopped, match=f"stop_on='critical'. non-finite  from step {LATE}"):
+            train(mlp(), steps=200, before=spoiler)
+        assert spoiler.step == LATE
+        assert history(run.info.run_id)["step"].max() == LATE
+
+
+def test_a_callback_that_raises_does_not_end_training(caplog):
+    spoiler = Spoiler()
+    record(lambda: train(mlp(), steps=150, before=spoiler), on_finding=lambda finding: 1 / 0)
+    assert spoiler.step == 149
+    assert "on_finding raised ZeroDivisionError" in caplog.text
+
+
+def test_a_healthy_run_ends_with_one_line(capsys):
+    run_id = record(lambda: train(mlp(), steps=60), "fine")
+    ours = [line for line in capsys.readouterr().err.splitlines() if "gradhealth" in line or line.startswith(" ")]
+    assert ours == [f"gradhealth  healthy  run fine ({run_id}): 60 steps"]
+    assert tags_of(run_id) == ("healthy", "none")
+
+
+def test_silent_prints_nothing_and_still_tags(capsys):
+    run_id = record(lambda: train(mlp(), steps=150, before=Spoiler()), silent=True)
+    assert "gradhealth" not in capsys.readouterr().err
+    assert tags_of(run_id) == ("critical", "non-finite")
+
+
+def test_a_single_sound_step_is_not_called_healthy():
+    run_id = record(lambda: train(mlp(), steps=1))
+    assert tags_of(run_id)[0] == diagnose(run_id).attrs["status"] == "unknown"
+
+
+def test_a_thinned_window_still_finds_the_fault(monkeypatch):
+    for name, value in {"_MOST_STEPS": 40, "_HEAD": 10, "_TAIL": 10}.items():
+        monkeypatch.setattr(window, name, value)
+    heard = []
+    record(lambda: train(mlp(), steps=200, before=Spoiler()), on_finding=heard.append)
+    assert [(finding.rule, finding.step) for finding in heard] == [("non-finite", LATE)]

@@ -1,0 +1,129 @@
+"""What findings say, beyond which rule fires."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from mlflow_gradhealth import diagnose
+from tests.support import digits, mlp, record, train, warnings_of
+
+LATE = 137  # an ordinary step, with no detail scheduled
+
+
+class Trap(nn.Module):
+    """Does `harm` to its input from some call on."""
+
+    def __init__(self, harm, after=0):
+        super().__init__()
+        self.harm, self.after, self.calls = harm, after, 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.harm(x) if self.calls > self.after else x * 1
+
+
+def with_trap(harm, after=0):
+    model = mlp()
+    model.insert(2, Trap(harm, after))
+    return model
+
+
+def only_finding(training, **options):
+    (finding,) = warnings_of(record(training, **options)).itertuples()
+    return finding
+
+
+def test_nan_born_in_the_input():
+    def spoil(step, optimizer, x):
+        x[0, 0] = float("nan") if step == LATE else 0
+
+    finding = only_finding(lambda: train(mlp(), steps=150, before=spoil))
+    assert (finding.rule, finding.severity, finding.layer, finding.step) == ("non-finite", "critical", "(input)", LATE)
+
+
+def test_nan_born_in_a_layer_is_named_when_observed_and_bracketed_when_not():
+    def training():
+        train(with_trap(lambda x: (x - 1e9).sqrt(), LATE), steps=150)
+
+    unobserved = only_finding(training)
+    assert (unobserved.rule, unobserved.step) == ("non-finite", LATE)
+    assert "born in the forward pass" in unobserved.message
+    assert "after 1 and no later than 2" in unobserved.message
+    assert "forward pass of 2" in only_finding(training, log_every_n_steps=1).message
+
+
+def test_nan_born_in_the_loss():
+    trap = Trap(lambda loss: (loss * 0).log() * 0, LATE)
+    finding = only_finding(lambda: train(mlp(), steps=150, loss_of=lambda out, y: trap(F.cross_entropy(out, y))))
+    assert finding.step == LATE
+    assert "born in the loss" in finding.message
+
+
+def test_nan_born_in_a_backward_pass():
+    finding = only_finding(lambda: train(with_trap(lambda x: x + (x * 0).sqrt(), LATE), steps=150))
+    assert finding.step == LATE
+    assert "The loss was finite" in finding.message
+    assert "backward pass, between 3, whose gradient is finite, and 0" in finding.message
+
+
+def test_nan_born_in_the_optimizer():
+    def no_epsilon(step, optimizer, x):
+        if step == LATE:
+            optimizer.param_groups[0]["eps"] = 0.0  # blank pixels' weights have never had a gradient
+
+    finding = only_finding(lambda: train(mlp(), steps=150, before=no_epsilon))
+    assert (finding.step, finding.layer) == (LATE, "0")
+    assert "born in the optimizer" in finding.message
+
+
+def test_one_fault_in_200_layers_is_one_short_finding_after_one_step():
+    layers = [nn.Linear(64, 64) for _ in range(200)]
+    model = nn.Sequential(*layers, Trap(torch.Tensor.detach), nn.Linear(64, 10))
+    finding = only_finding(lambda: train(model, steps=1))
+    assert (finding.rule, finding.layer) == ("disconnected", "199")
+    assert "200 layers (from 0 to 199)" in finding.message
+    assert len(finding.message) < 250
+
+
+def test_a_rounding_is_named_after_one_step():
+    finding = only_finding(lambda: train(with_trap(torch.round), steps=1))
+    assert finding.rule == "zero-gradient"
+    assert "operation round" in finding.message
+
+
+def test_a_cut_that_begins_part_way_has_its_onset():
+    finding = only_finding(lambda: train(with_trap(torch.Tensor.detach, 40), steps=200))
+    assert finding.rule == "disconnected"
+    assert 40 <= finding.step <= 41
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_backward_passes_with_no_optimizer_step(by_hand):
+    def training():
+        model, (x, y) = mlp(), digits()
+        optimizer = None if by_hand else torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(40):
+            model.zero_grad()
+            F.cross_entropy(model(x[:256]), y[:256]).backward()
+            for parameter in model.parameters() if optimizer is None else ():
+                parameter.data -= 0.5 * parameter.grad
+
+    found = warnings_of(record(training))
+    assert list(found["rule"]) == ([] if by_hand else ["not-updated"])
+
+
+@pytest.mark.parametrize(
+    ("ignore", "silenced"),
+    [
+        ("disconnected", True),
+        (["disconnected:0"], True),
+        ({"disconnected": ["[01]"]}, True),
+        ("disconnected:5", False),
+        ("dead-units", False),
+    ],
+)
+def test_ignore_silences_a_rule_or_a_rule_on_some_layers(ignore, silenced):
+    found = diagnose(record(lambda: train(with_trap(torch.Tensor.detach), steps=5), ignore=ignore))
+    assert found.empty == silenced
+    assert found.attrs["status"] == ("healthy" if silenced else "warning")
