@@ -2,7 +2,8 @@
 
 import contextlib
 import socket
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from ..errors import GradHealthError
@@ -14,6 +15,19 @@ from .findings import INFO
 
 GOOD, BAD, OVERWRITTEN, DELETED = "good", "bad", "overwritten", "deleted"
 Found = tuple[str, bool]  # a status, and whether it was seen to be so
+
+
+def _content(file: Path, sizes: Container[int] | None = None) -> tuple[str, int] | None:
+    """The file's fingerprint and size, if it is there and has one of these sizes."""
+    with contextlib.suppress(OSError):
+        if file.is_file() and (status := file.stat()) and (sizes is None or status.st_size in sizes):
+            return _fingerprint(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return None
+
+
+@lru_cache(maxsize=4096)  # live diagnosis asks about every checkpoint at each review
+def _fingerprint(file: Path, version: tuple[int, ...]) -> tuple[str, int]:
+    return fingerprint(file)
 
 
 class Shelf:
@@ -32,14 +46,21 @@ class Shelf:
         self._server, self._streams = server, {stream["stream"]: stream for stream in streams}
         self._saves = sorted(saves, key=lambda row: (row["time"], row["save"]))
         self._listings: dict[tuple[str, str], dict[str, int | None] | None] = {}
+        self._folders: dict[tuple[Path, Path], dict[tuple[str, int], Path]] = {}
         self._latest = {(row["host"], row["file"]): row for row in self._saves if row["action"] == "saved"}
         self._latest |= {(None, row["uri"]): row for row in self._saves if row["action"] == "uploaded"}
-        self.entries = [self._entry(position, rows) for position, rows in enumerate(self._grouped())]
+        self._sizes = {row["size"] for row in self._saves}
+        self._groups = self._grouped()
+        self.entries = [self._entry(position, rows) for position, rows in enumerate(self._groups)]
         faults = [row for row in findings if row["severity"] != INFO]
-        for entry in self.entries:
+        spoiled = set()
+        for entry, rows in zip(self.entries, self._groups, strict=True):
             entry["url"] = links.artifact_url(ui_base, experiment_id, entry["uri"]) if experiment_id else None
-            if entry["status"] == GOOD and any(self._follows(entry, fault) for fault in faults):
-                entry["status"] = BAD
+            content = (rows[0]["fingerprint"], rows[0]["step"])
+            # Loading a bad checkpoint does not make it good.
+            if any(self._follows(entry, f) for f in faults) or (entry["action"] == "loaded" and content in spoiled):
+                spoiled.add(content)
+                entry["status"] = BAD if entry["status"] == GOOD else entry["status"]
 
     def around(self, finding: Row) -> Row:
         """The finding's checkpoint columns."""
@@ -100,14 +121,27 @@ class Shelf:
         replaced = self._replaced(row, (row["host"], row["file"]))
         if row["host"] != socket.gethostname():
             return row["path"], (OVERWRITTEN, True) if replaced else (GOOD, False)
-        with contextlib.suppress(OSError):
-            if file.is_file():
-                return row["path"], (GOOD if not replaced and fingerprint(file) == wanted else OVERWRITTEN, True)
-            # Careful scripts write to a temporary name, then rename.
-            for other in sorted(file.parent.iterdir()) if row["path"] == row["file"] else ():
-                if other.is_file() and other.stat().st_size == row["size"] and fingerprint(other) == wanted:
-                    return str(other), (GOOD, True)
-        return row["path"], (OVERWRITTEN if replaced else DELETED, True)
+        present = _content(file)
+        if present == wanted and not replaced:
+            return row["path"], (GOOD, True)
+        # Careful scripts write under a temporary name and rename, or rename the last one before they save again.
+        if (other := self._neighbours(row).get(wanted)) and str(other) != row["path"]:
+            return str(other), (GOOD, True)
+        return row["path"], (OVERWRITTEN if replaced or present else DELETED, True)
+
+    def _neighbours(self, row: Row) -> dict[tuple[str, int], Path]:
+        """What lies beside a checkpoint, by the content of its weights file."""
+        path, file = Path(row["path"]), Path(row["file"])
+        if not file.is_relative_to(path):
+            return {}  # a prefix
+        key = folder, inside = path.parent, file.relative_to(path)
+        if key not in self._folders:
+            found = self._folders[key] = {}
+            with contextlib.suppress(OSError):
+                for other in sorted(folder.iterdir(), reverse=True):
+                    if content := _content(other / inside, self._sizes):
+                        found[content] = other
+        return self._folders[key]
 
     def _in_mlflow(self, row: Row) -> Found:
         if self._replaced(row, (None, row["uri"])):
@@ -140,7 +174,9 @@ class Shelf:
         if entry["action"] == "loaded" or entry["attempt"] != finding["attempt"]:
             return False
         if entry["stream"] in (finding["stream"], None):
-            return bool(entry["step"] >= finding["step"])
+            # Those that `save_on_failure` kept from a NaN gradient, and found finite, are unharmed by it.
+            kept = self._groups[entry["position"]][0]["action"] == "rescued" and finding["rule"] == "non-finite"
+            return bool(entry["step"] >= finding["step"] + kept)
         return self._overlaps(entry, finding) and entry["time"] > finding["time"]
 
     def _precedes(self, entry: Row, finding: Row) -> bool:

@@ -6,14 +6,16 @@ import os
 import socket
 import time
 import uuid
+import zlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO
 
 from ..config import cache_dir
 from ..fingerprints import fingerprint
 from ..records import SAVES, Row
+from ..tracking import logged_models
 from . import restores
 from .recording import Recording
 from .spool import ATTACHMENTS
@@ -23,39 +25,78 @@ if TYPE_CHECKING:
     from .session import Session
 
 _REMEMBERED = 1000
+Moment = tuple[Recording, Row]
 
 
 class Checkpoints:
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._saved: OrderedDict[str, Row] = OrderedDict()  # by fingerprint
-        self._loads: deque[tuple[restores.Load, Row]] = deque(maxlen=8)
+        self._saved: OrderedDict[tuple[str, str | None], Row] = OrderedDict()  # by fingerprint and file
+        self._early: deque[Row] | None = deque(maxlen=8)  # saved before the first step, with no run
+        self._loads: deque[restores.Load] = deque(maxlen=8)
         self.loads = 0
+        logged_models.listen(session.hooks, self._model_logged)
 
-    def saved(self, file: Path | BinaryIO, path: Path | None = None, recording: Recording | None = None) -> None:
+    def moment(self, recording: Recording | None = None) -> Moment | None:
+        """Where training is now, for a checkpoint that is written in the background."""
+        recording = recording or self._session.recording(start=False)
+        return None if recording is None else (recording, _position(recording))
+
+    def saved(
+        self,
+        file: Path | BinaryIO,
+        path: Path | None = None,
+        recording: Recording | None = None,
+        *,
+        at: Moment | None = None,
+    ) -> None:
         """Weights were just written to `file`. `path` is the folder or prefix that users load, if not the file.
 
         An open file without a name is listed only if it is uploaded later.
         """
-        recording = recording or self._session.existing() or self._session.recording(start=False)
-        if recording is None or self._session.claimed():
+        if self._session.claimed():
             return
-        row = _describe(file, path) | _position(recording)
-        self._saved[row["fingerprint"]] = row
+        if at := at or self.moment(recording):
+            self._list(at[0], _describe(file, path) | at[1] | {"time": time.time()})
+        elif self._early is not None:
+            self._early.append(_describe(file, path) | {"stream": None, "step": 0})
+
+    def training_begins(self, recording: Recording, in_our_run: bool) -> None:
+        """A script with no run gets one only now, and what it has saved so far belongs to that run."""
+        early, self._early = self._early, None
+        for row in early if early and in_our_run else ():
+            self._list(recording, row)
+
+    def _list(self, recording: Recording, row: Row) -> None:
+        key = (row["fingerprint"], row["file"])
+        self._saved[key] = row
+        self._saved.move_to_end(key)
         if len(self._saved) > _REMEMBERED:
             self._saved.popitem(last=False)
-        _remember(row["fingerprint"], recording.address.run_id, row["step"])
+        _remember(row, recording.address.run_id)
         if row["path"]:
             _put(recording, "saved", row)
 
-    def rescue(self, stream: Stream, suffix: str, write: Callable[[Path], object]) -> None:
-        """For `save_on_failure`, after `stream.begin()`: `write` saves the weights, and the sender uploads them."""
+    def rescue(self, stream: Stream, suffix: str, write: Callable[[Path], object], intact: bool = False) -> None:
+        """For `save_on_failure`, after `stream.begin()`: `write` saves the weights, and the sender uploads them.
+
+        `intact` says that all of them are finite.
+        """
         recording, step = stream.recording, stream.next_step - 1
         name = f"step-{step}.{suffix}"
-        with self._session.claim():
-            recording.writer.attach(name, write)
         uri = f"runs:/{recording.address.run_id}/{ATTACHMENTS}/{name}"
-        _put(recording, "uploaded", _position(recording) | {"step": step, "uri": uri, "fingerprint": uri})
+        row = {"stream": stream.key, "step": step, "time": time.time(), "uri": uri, "fingerprint": uri}
+
+        def write_and_mark(file: Path) -> None:
+            write(file)
+            if file.is_file():
+                row["fingerprint"] = fingerprint(file)[0]
+
+        with self._session.claim():
+            recording.writer.attach(name, write_and_mark)
+        if row["fingerprint"] != uri:
+            _remember(row, recording.address.run_id)
+        _put(recording, "rescued" if intact else "uploaded", row)
 
     def loaded(
         self,
@@ -68,24 +109,21 @@ class Checkpoints:
     ) -> None:
         """Weights were read from `file`. `step` is what the checkpoint itself says, if anything."""
         row = _describe(file, path)
-        run_id, known_step, row["uri"] = _recall(row["fingerprint"])
+        run_id, known_step, row["uri"] = _recall(row)
         row["step"] = step if known_step is None else known_step
         self.loads += 1
-        self._loads.append((restores.Load(self.loads, row["fingerprint"], samples, row["step"], run_id, in_use), row))
+        self._loads.append(restores.Load(self.loads, row["fingerprint"], samples, row["step"], run_id, in_use, row))
 
-    def examine(
-        self, current: Callable[[], Mapping[str, restores.Sample]], after: int, recording: Recording
-    ) -> restores.Outcome:
+    def examine(self, current: Callable[[], Mapping[str, restores.Sample]], after: int) -> restores.Outcome:
         """What became of the loads since the one numbered `after`, in the model that is about to train."""
-        loads = [(load, row) for load, row in self._loads if load.number > after]
-        if not loads:
-            return restores.Outcome()
-        outcome = restores.examine([load for load, _ in loads], current())
-        for load, row in loads:
-            if load is outcome.restored or load.fingerprint == outcome.lost:
-                _put(recording, "loaded", row)
-                break
-        return outcome
+        loads = [load for load in list(self._loads) if load.number > after]
+        return restores.examine(loads, current()) if loads else restores.Outcome()
+
+    def mattered(self, load: restores.Load, recording: Recording) -> None:
+        """List a checkpoint that training began from, or should have. Several optimizers may say so of one."""
+        if load.listed_in != recording.address.run_id:
+            load.listed_in = recording.address.run_id
+            _put(recording, "loaded", load.row)
 
     def logged(self, uri: str, step: int | None = None, recording: Recording | None = None) -> None:
         """A model went straight to MLflow, as `uri`."""
@@ -93,22 +131,36 @@ class Checkpoints:
             row = _position(recording) | {"uri": uri, "fingerprint": uri}
             _put(recording, "uploaded", row if step is None else row | {"step": step})
 
+    def _model_logged(self, uri: str, folder: Path) -> None:
+        recording = self._session.existing()
+        if known := next(self._recognised(folder), None):
+            self._link(known[1], uri, recording.address.run_id if recording else None)
+        else:
+            self.logged(uri)
+
     def uploaded(self, run_id: str, local: Path, artifact_path: str) -> None:
         """`local`, a file or a folder, became the artifact `artifact_path` of a run."""
-        recordings = self._session.open_recordings()
-        if not self._saved or not recordings:
+        for file, row in self._recognised(local):
+            target = _entry(PurePosixPath(artifact_path, file.relative_to(local).as_posix()), row)
+            self._link(row, f"runs:/{run_id}/{target}", run_id)
+
+    def _recognised(self, local: Path) -> Iterator[tuple[Path, Row]]:
+        """The files in `local` that are checkpoints seen saved, or copies of one."""
+        by_content = {row["fingerprint"]: row for row in list(self._saved.values())}
+        if not by_content or not self._session.open_recordings():
             return
-        sizes = {row["size"] for row in self._saved.values()}
+        sizes = {row["size"] for row in by_content.values()}
         for file in sorted(local.rglob("*")) if local.is_dir() else [local]:
-            if not (file.is_file() and file.stat().st_size in sizes):
-                continue
-            if row := self._saved.get(fingerprint(file)[0]):
-                target = _entry(PurePosixPath(artifact_path, file.relative_to(local).as_posix()), row)
-                owners = [r for r in recordings if any(stream.key == row["stream"] for stream in r.streams)]
-                uri = f"runs:/{run_id}/{target}"
-                for recording in owners or [r for r in recordings if r.address.run_id == run_id]:
-                    _put(recording, "uploaded", row | {"uri": uri, "time": time.time()})
-                    _remember(row["fingerprint"], recording.address.run_id, row["step"], uri)
+            if file.is_file() and file.stat().st_size in sizes and (digest := fingerprint(file)[0]) in by_content:
+                yield file, self._saved.get((digest, os.path.abspath(file)), by_content[digest])
+
+    def _link(self, row: Row, uri: str, run_id: str | None) -> None:
+        recordings = self._session.open_recordings()
+        owners = [r for r in recordings if any(stream.key == row["stream"] for stream in r.streams)]
+        for recording in owners or [r for r in recordings if r.address.run_id == run_id]:
+            linked = row | {"uri": uri, "time": time.time()}
+            _put(recording, "uploaded", linked)
+            _remember(linked, recording.address.run_id)
 
 
 def _entry(artifact: PurePosixPath, row: Row) -> PurePosixPath:
@@ -142,20 +194,23 @@ def _put(recording: Recording, action: str, row: Row) -> None:
     recording.put(SAVES, [{**row, "save": uuid.uuid4().hex, "action": action}])
 
 
-def _note_path(digest: str) -> Path:
-    return cache_dir() / "checkpoints" / digest
+def _notes(row: Row) -> list[Path]:
+    """The note on this very file, then that on its content: weights that hardly move may share a fingerprint."""
+    place = zlib.crc32(os.fsencode(row.get("file") or ""))
+    return [cache_dir() / "checkpoints" / name for name in (f"{row['fingerprint']}-{place:x}", row["fingerprint"])]
 
 
-def _remember(digest: str, run_id: str, step: int, uri: str | None = None) -> None:
+def _remember(row: Row, run_id: str) -> None:
     # A local note, so that a later process can resume at the right step without waiting on a server.
     with contextlib.suppress(OSError):
-        _note_path(digest).parent.mkdir(parents=True, exist_ok=True)
-        _note_path(digest).write_text(json.dumps([run_id, step, uri]))
+        for note in _notes(row):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(json.dumps([run_id, row["step"], row.get("uri")]))
 
 
-def _recall(digest: str) -> tuple[str | None, int | None, str | None]:
-    try:
-        run_id, step, uri = json.loads(_note_path(digest).read_text())
-    except (OSError, ValueError):
-        return None, None, None
-    return run_id, step, uri
+def _recall(row: Row) -> tuple[str | None, int | None, str | None]:
+    for note in _notes(row):
+        with contextlib.suppress(OSError, ValueError):
+            run_id, step, uri = json.loads(note.read_text())
+            return run_id, step, uri
+    return None, None, None

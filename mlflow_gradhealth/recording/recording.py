@@ -1,6 +1,7 @@
 """Everything that this process records into one MLflow run."""
 
 import json
+import threading
 import time
 import uuid
 from collections import Counter
@@ -26,6 +27,7 @@ class Recording:
         self._names: dict[tuple[str, object], str] = {}
         self._taken: Counter[str] = Counter()
         self._prefixes: list[str] = []
+        self._naming = threading.Lock()  # several threads may train in one run
         self.observer = observe(self)
         self.writer = Writer(address, options, self.observer)
         self.put: Callable[[Record, list[Row]], None] = self.writer.put
@@ -42,12 +44,14 @@ class Recording:
         self, framework: str, model: tuple[str, object], optimizer: str, first_step: int, resumed_from: str | None
     ) -> Stream:
         """`model` is a name and something that tells this model from others of that name."""
-        if model not in self._names:
-            self._names[model] = self._numbered(model[0], model[0])
-        model_name = self._names[model]
-        optimizer_name = self._numbered(optimizer, f"{model_name}\0{optimizer}")
-        label = safe_key(f"{model_name}-{optimizer_name}".replace("#", "."))
-        self._prefixes.append(f"gradhealth/{label}" if self._prefixes else "gradhealth")
+        with self._naming:
+            if model not in self._names:
+                self._names[model] = self._numbered(model[0], model[0])
+            model_name = self._names[model]
+            optimizer_name = self._numbered(optimizer, f"{model_name}\0{optimizer}")
+            label = safe_key(f"{model_name}-{optimizer_name}".replace("#", "."))
+            prefix = f"gradhealth/{label}" if self._prefixes else "gradhealth"
+            self._prefixes.append(prefix)
         stream = Stream(self, uuid.uuid4().hex[:12], first_step)
         options = {name: getattr(self.options, name) for name in ("ignore", "baseline", "log_every_n_steps")}
         row = {
@@ -59,7 +63,7 @@ class Recording:
             "framework": framework,
             "first_step": first_step,
             "resumed_from": resumed_from,
-            "metric_prefix": self._prefixes[-1],
+            "metric_prefix": prefix,
             "options": json.dumps(options),
         }
         self.put(STREAMS, [row])
@@ -81,13 +85,17 @@ class Recording:
         """Something may be certain now. Wait for the verdict only if the user acts on findings."""
         self.writer.review(wait=self.acts_on_findings)
 
-    def between_steps(self) -> None:
-        """Frameworks call this after each update. It raises `TrainingStopped` if the user asked for that."""
+    def between_steps(self, agree: Callable[[str | None], str | None] | None = None) -> None:
+        """Frameworks call this after each update. It raises `TrainingStopped` if the user asked for that.
+
+        In a job of several ranks, `agree` is told why training should end, and returns that once all of them can.
+        """
         self.observer.between_steps()
         # `save_on_failure` saves at the start of a step, so let that step come first.
         unsaved = self.options.save_on_failure and self.observer.critical and not self._rescued
-        if self.observer.stop and not unsaved:
-            reason, self.observer.stop, self.stopped = self.observer.stop, None, True
+        reason = None if unsaved else self.observer.stop
+        if reason := agree(reason) if agree else reason:
+            self.observer.stop, self.stopped = None, True
             self.flush()
             raise TrainingStopped(reason)
 

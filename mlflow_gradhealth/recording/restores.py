@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..records import Row
 from .statistics import correlation
 
 SAMPLE_LIMIT = 256
-_SAME = 0.98  # correlation; leaves room for a cast to half precision
+_SAME = 0.98  # correlation
+_CAST, _SMALLEST_HALF = 2**-7, 2**-24  # what a cast to half precision may change
 _UNRELATED = 0.5
 
 
@@ -28,41 +30,50 @@ class Load:
     step: int | None
     run_id: str | None  # of the run that saved it
     in_use: Callable[[], bool]  # whether another model, such as a teacher, has run with these weights
+    row: Row  # of `SAVES`
     applied: bool = False
+    listed_in: str | None = None
     resumed_attempt: int | None = None
 
 
 @dataclass
 class Outcome:
     restored: Load | None = None
-    lost: str | None = None  # fingerprint of a checkpoint that fits the model and is not in it
+    exact: bool = False  # every matrix is as it was loaded
+    lost: Load | None = None  # a checkpoint that fits the model and is not in it
     share: float | None = None
     layer: str | None = None
 
 
 def likeness(loaded: Mapping[str, Sample], current: Mapping[str, Sample]) -> dict[str, float]:
-    """Correlation of each current matrix with the loaded one of the same shape and name, prefixes aside."""
-    by_shape: dict[tuple[int, ...], list[str]] = {}
+    """Correlation of each current matrix with the loaded one of the same shape and name, prefixes aside.
+
+    It is 1 only for equal values.
+    """
+    by_ending: dict[tuple[str, tuple[int, ...]], list[Sample]] = {}
     for name, sample in loaded.items():
-        by_shape.setdefault(sample.shape, []).append(name)
+        for ending in _endings(name):
+            by_ending.setdefault((ending, sample.shape), []).append(sample)
     matrices = {name: sample for name, sample in current.items() if len(sample.shape) > 1} or current
     result = {}
     for name, sample in matrices.items():
-        twins = [loaded[other] for other in by_shape.get(sample.shape, ()) if _same_name(name, other)]
-        if twins:
+        shorter = [loaded[end] for end in _endings(name) if end in loaded and loaded[end].shape == sample.shape]
+        if twins := by_ending.get((name, sample.shape), []) + shorter:
             result[name] = max(_similarity(twin.values, sample.values) for twin in twins)
     return result
 
 
-def _same_name(a: str, b: str) -> bool:
-    return a == b or a.endswith((f".{b}", f"/{b}")) or b.endswith((f".{a}", f"/{a}"))
+def _endings(name: str) -> list[str]:
+    return [name, *(name[at + 1 :] for at, character in enumerate(name) if character in "./")]
 
 
 def _similarity(a: np.ndarray, b: np.ndarray) -> float:
-    if np.array_equal(a, b, equal_nan=True):
-        return 1.0
     with np.errstate(all="ignore"):
-        return correlation(a, b) or 0.0
+        if a.shape == b.shape and np.allclose(a, b, rtol=_CAST, atol=_SMALLEST_HALF, equal_nan=True):
+            cast = not np.any(b.astype(np.float32).view(np.uint32) & 0x1FFF)  # no more bits than half precision has
+            if cast or np.array_equal(a.astype(np.float32), b.astype(np.float32), equal_nan=True):
+                return 1.0
+        return min(correlation(a, b) or 0.0, 0.999) if a.shape == b.shape else 0.0
 
 
 def examine(loads: list[Load], current: Mapping[str, Sample]) -> Outcome:
@@ -73,9 +84,13 @@ def examine(loads: list[Load], current: Mapping[str, Sample]) -> Outcome:
         gone = [name for name, score in scores.items() if score < _UNRELATED]
         # A new head on a loaded body is ordinary fine-tuning.
         if scores and kept >= len(scores) / 2:
-            load.applied = True
-            return Outcome(restored=load)
-        if gone and len(gone) > len(scores) / 2 and not (outcome.lost or load.applied or load.in_use()):
+            trained_since, load.applied = load.applied, True
+            if min(scores.values()) == 1:
+                return Outcome(restored=load, exact=True)
+            if trained_since:
+                break
+            outcome = outcome if outcome.restored else Outcome(restored=load)
+        elif len(gone) > len(scores) / 2 and not (outcome.restored or outcome.lost or load.applied or load.in_use()):
             layer = gone[0].rpartition("/" if "/" in gone[0] else ".")[0] or gone[0]
-            outcome = Outcome(lost=load.fingerprint, share=len(gone) / len(scores), layer=layer)
+            outcome = Outcome(lost=load, share=len(gone) / len(scores), layer=layer)
     return outcome

@@ -103,7 +103,7 @@ class Stream:
             self.recording.review_now()
 
     def _step_row(self, reading: StepReading) -> Row:
-        norm, clipped = _total(reading.norms), reading.norm_after_clipping
+        norm, clipped = total_norm(reading.norms), reading.norm_after_clipping
         if reading.norm_before_clipping is not None:
             norm, clipped = reading.norm_before_clipping, norm
         elapsed = None if self._last_time is None else reading.time - self._last_time
@@ -152,7 +152,7 @@ class Stream:
             self.recording.put(record, rows)
 
 
-def _total(norms: list[float | None] | None) -> float | None:
+def total_norm(norms: list[float | None] | None) -> float | None:
     present = [norm for norm in norms or () if norm is not None]
     if not present:
         return None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...errors import guarded
 from ...hooks import Hooks
-from . import tensors
+from . import shards, tensors
 from .compiling import uncompiled
 from .loop import Loop
 from .passes import Clip
@@ -24,7 +24,13 @@ def install(hooks: Hooks, loop: Loop) -> None:
     # The private name is reached even by a `clip_grad_norm_` that was imported before `autolog()`.
     wrap(utils.clip_grad, "_clip_grads_with_norm_", _clip_by_norm, clipping)
     wrap(utils, "clip_grads_with_norm_", _clip_by_norm, clipping)
-    wrap(utils, "clip_grad_value_", _clip_by_value, clipping)
+    # This one has no private name. Its decorator holds the real function in a cell, which every import shares.
+    cells = [cell for cell in utils.clip_grad_value_.__closure__ or () if callable(cell.cell_contents)]
+    if len(cells) == 1 and (inner := cells[0].cell_contents) is getattr(utils.clip_grad_value_, "__wrapped__", None):
+        cells[0].cell_contents = uncompiled(hooks, inner, partial(_clip_by_value, loop))
+        hooks.on_remove(partial(setattr, cells[0], "cell_contents", inner))
+    else:
+        wrap(utils, "clip_grad_value_", _clip_by_value, clipping)
     wrap(torch.amp.GradScaler, "scale", _scale, "Unscaling the loss")
     wrap(torch.amp.GradScaler, "step", _scaler_step, "Counting skipped steps")
 
@@ -44,7 +50,9 @@ def _clip_by_norm(
 @guarded
 def _note_factor(loop: Loop, parameters: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
     # The factor, not `total_norm`: that may be another norm, of some of the parameters, still scaled.
-    if not tensors.readable(total_norm):
+    if not tensors.readable(total_norm):  # a sharded one would take a collective to read
+        if max_norm != math.inf:
+            loop.thread.passes.clips.append(_norms_before(parameters))
         return
     total = tensors.number(total_norm)
     factor = float(max_norm) / (total + 1e-6)
@@ -52,13 +60,15 @@ def _note_factor(loop: Loop, parameters: list[Tensor], max_norm: float, total_no
         loop.note_gradients(parameters)  # clipping is about to spread it to every layer
         loop.thread.passes.clips.append(_norms_before(parameters))
         return
+    if max_norm == math.inf:  # a way of asking for the norm
+        return
     factor = min(factor, 1.0) if isinstance(factor, float) else factor.clamp(max=1.0)
     loop.thread.passes.clips.append(Clip(list(map(id, parameters)), factor))
 
 
 def _norms_before(parameters: list[Tensor]) -> Clip:
-    present = [parameter for parameter in parameters if tensors.readable(parameter.grad)]
-    return Clip(list(map(id, present)), norms=tensors.norms([parameter.grad for parameter in present]))
+    grads = {id(parameter): grad for parameter in parameters if tensors.readable(grad := shards.gradient(parameter))}
+    return Clip(list(grads), norms=tensors.norms(list(grads.values())))
 
 
 def _clip_by_value(loop: Loop, original: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,8 +27,11 @@ def uncompiled(hooks: Hooks, original: Callable[..., Any], around: Callable[...,
 
     # A compiled function that breaks here runs this frame next; it must not be compiled as one of its own.
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(wrapper.__code__, skip)
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(wrapper.__code__, skip)
+    else:
+        frames.skip_code(wrapper.__code__)
     return wrapper
 
 
@@ -56,4 +59,4 @@ def install(hooks: Hooks, forward: ForwardWatch) -> None:
     hooks.when_imported("torch._dynamo.eval_frame", patch_dynamo)
     hooks.when_imported("torch.export._trace", lambda trace: hooks.wrap(trace, "_export", without_hook, _FEATURE))
     # It decides whether a compiled module warns about global hooks.
-    hooks.wrap(hook_registry, "_has_any_global_hook", without_hook, _FEATURE)
+    hooks.wrap(hook_registry, "_has_any_global_hook", lambda ask: without_hook(lambda: bool(ask())), _FEATURE)

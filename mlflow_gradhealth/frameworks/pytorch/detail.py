@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...config import Options
 from ...recording.digest import Digest, sample_limit
 from ...recording.readings import ActivationReading, LayerInfo, ParameterReading, WeightInfo
 from ...recording.stream import Stream
 from ...records import INPUT, Role, State
-from . import kinds, tensors
+from . import kinds, shards, tensors
 from .forward import Call, ForwardWatch, Seen
 from .layout import Layout, Member
 from .passes import Passes
+
+_SMALLEST_SAMPLE = 256
 
 
 class Detail:
@@ -23,18 +25,25 @@ class Detail:
         self._layout: Layout | None = layout
         self._options, self._groups = options, groups
         self._limit = sample_limit(len(layout.members))
-        self._read: list[Member] = []
+        self._read: list[tuple[Tensor, int]] = []  # each with the size of its sample
         self._names: dict[Seen, str] = {}
         self._layers: list[LayerInfo] = []
         self._weights = [self._weight_info(member) for member in layout.members]
         self._events: list[dict[str, Any]] = []
         self.parameters: list[ParameterReading] = []
+        self.split: dict[int, shards.Holders] = {}  # positions in `parameters` that hold only this rank's piece
         self.activations: list[ActivationReading] = []
         self.order: list[Seen] = []  # the layers that ran
         self.unseen: list[str] = []
 
     def read_parameters(
-        self, passes: Passes, carried: Mapping[int, float], scale: float, include_frozen: bool, bare: bool
+        self,
+        passes: Passes,
+        carried: Mapping[int, float],
+        scale: float,
+        include_frozen: bool,
+        bare: bool,
+        placement: shards.Placement,
     ) -> None:
         """`scale` is a loss scaler's factor that the optimizer's gradients still carry."""
         assert self._layout
@@ -44,21 +53,26 @@ class Detail:
                 continue
             axis = kinds.weight_unit_axis(member.module, tensor)
             grad: Digest | State = State.NONE if tensor.requires_grad else State.FROZEN
-            if tensor.is_leaf and tensor.grad is not None:
-                grad = tensors.digest(tensor.grad, axis, self._limit)
+            piece, limit = shards.weight(tensor), self._limit
+            if shards.is_distributed(tensor):
+                self.split[len(self.parameters)] = placement.holders(tensor, axis)
+                limit = max(_SMALLEST_SAMPLE, limit * piece.numel() // max(tensor.numel(), 1))
+            if tensor.is_leaf and (given := shards.gradient(tensor)) is not None:
+                grad = tensors.digest(given, axis, limit)
             if isinstance(grad, Digest):
                 grad = grad.divided(scale if member.holder == "this" and not bare else float(passes.scale))
             left = passes.backward_norms.get(key)
-            reading = ParameterReading(member.name, member.layer, tensors.digest(tensor, axis, self._limit), grad)
+            reading = ParameterReading(member.name, member.layer, tensors.digest(piece, axis, limit), grad)
             reading.lr = optional_float(self._groups.get(key, {}).get("lr"))
             reading.backward_grad_norm = None if left is None else float(left) / float(passes.scale)
             reading.carried_grad_norm = carried.get(key)
             self.parameters.append(reading)
-            self._read.append(member)
+            self._read.append((tensor, limit))
 
     def read_layers(self, forward: ForwardWatch, passes: Passes, reader: int) -> None:
         assert self._layout
         owning = {member.layer for member in self._layout.members}
+        roots = set(map(id, self._layout.roots))
         ran: list[tuple[Call, str, nn.Module]] = []
         idle: list[tuple[str, nn.Module]] = []
         inputs: list[tuple[bool, float, Digest]] = []
@@ -66,7 +80,7 @@ class Detail:
             seen = forward.seen(module)
             call = seen.take(reader)
             if call and call.input:
-                inputs.append((not any(module is root for root in self._layout.roots), call.order, call.input))
+                inputs.append((id(module) not in roots, call.order, call.input))
             if seen.is_layer or name in owning:
                 self._names[seen] = name
                 ran.append((call, name, module)) if call else idle.append((name, module))
@@ -109,9 +123,9 @@ class Detail:
                 self._events.append(event)
 
     def after_update(self) -> None:
-        for member, reading in zip(self._read, self.parameters, strict=True):
+        for (tensor, limit), reading in zip(self._read, self.parameters, strict=True):
             if isinstance(reading.weight, Digest) and reading.grad is not State.FROZEN:
-                reading.after = tensors.sample(member.tensor, self._limit)
+                reading.after = tensors.sample(shards.weight(tensor), limit)
         self._layout, self._read = None, []
 
     def moved(self) -> bool:

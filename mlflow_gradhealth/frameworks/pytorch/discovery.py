@@ -42,14 +42,13 @@ def roots_of(parameters: Collection[int], modules: list[nn.Module]) -> list[nn.M
     for module in modules:
         if id(module) not in inner:
             own = {id(p) for _, part in named_modules(module) for p in part._parameters.values()}
-            if shared := own.intersection(parameters):
+            if shared := {key for key in own if key in parameters}:
                 covers.append((module, shared, len(own)))
     roots, left = [], set(parameters)
-    while covers:
-        module, shared, _ = max(covers, key=lambda cover: (len(cover[1] & left), cover[2]))
-        roots.append(module)
-        left -= shared
-        covers = [cover for cover in covers if cover[1] & left]
+    for module, shared, _ in sorted(covers, key=lambda cover: (len(cover[1]), cover[2]), reverse=True):
+        if not left.isdisjoint(shared):
+            roots.append(module)
+            left -= shared
     order = {key: index for index, key in enumerate(parameters)}
     return sorted(roots, key=lambda root: min(order.get(id(p), len(order)) for p in root.parameters()))
 
@@ -64,6 +63,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while (inner := _inside(module)) is not None:
         module = inner
     return module
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED_AS)
 
 
 def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -17,10 +17,12 @@ from ...errors import report_fault
 from ...recording.digest import ACTIVATION_SAMPLE, Digest
 from ...recording.session import Session
 from ...records import State
-from . import kinds, tensors
+from . import kinds, shards, tensors
 
 _STRANGER_CALLS = 12  # digests spent on a module before it is known to be trained
 _TRAIL = 8192
+_SHARDING = ("FSDPModule", "FullyShardedDataParallel")
+_NO_OUTPUT = object()
 _next_node_number = torch.autograd._get_sequence_nr
 
 
@@ -42,6 +44,7 @@ class Call:
     order: float
     mode: tuple[bool, bool]  # module.training, gradients enabled
     backwards: int  # backward passes before it
+    updates: int = 0  # optimizer steps before it
     output: Digest | None = None
     input: Digest | None = None
     unit_axis: int = -1
@@ -67,7 +70,7 @@ class Seen:
 
     def __init__(self, module: nn.Module, forget: Callable[[Any], object]) -> None:
         self.module = weakref.ref(module, forget)
-        children = module._modules.keys() - {"parametrizations"}
+        children = set(module._modules.keys()) - {"parametrizations"}
         self.is_layer = (not children or isinstance(module, nn.MultiheadAttention)) and not isinstance(
             module, nn.modules.loss._Loss
         )
@@ -91,7 +94,7 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         self.trail: deque[tuple[int, Seen]] = deque(maxlen=_TRAIL)  # the next autograd node's number, after a layer
         self.layout = (0, -1)  # dimensions and unit axis of the last output
-        self.backwards = 0
+        self.backwards = self.updates = 0
         self.fresh = False  # something was digested since the last backward pass
 
 
@@ -102,6 +105,8 @@ class ForwardWatch:
         self._order = itertools.count()
         self._suspended = 0
         self.compiled = False  # some code has run where the hook cannot see
+        self.listeners: list[Callable[[nn.Module], bool]] = []  # hear of each call, while they return True
+        self._sharding: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.thread = _PerThread()
         self.key = nn.modules.module.register_module_forward_hook(self._hook, with_kwargs=True).id
         session.hooks.on_remove(self._unhook)
@@ -110,10 +115,19 @@ class ForwardWatch:
         key, notes = id(module), self._seen
         if key not in notes:
             notes[key] = Seen(module, lambda _: notes.pop(key, None))
+            if any(kind.__name__ in _SHARDING for kind in type(module).__mro__):
+                self._sharding.add(module)
         return notes[key]
 
-    def has_run(self, module: nn.Module) -> bool:
-        return id(module) in self._seen
+    def gathers(self, leaves: Sequence[Tensor]) -> bool:
+        """Whether these include the whole weights that FSDP puts together for one pass."""
+        if any(map(shards.is_flattened, leaves)):
+            return True
+        within = {id(part) for root in list(self._sharding) for part in root.modules()}
+        if not within:
+            return False
+        plain = {id(p) for module in self.modules() if id(module) not in within for p in module._parameters.values()}
+        return any(isinstance(leaf, nn.Parameter) and id(leaf) not in plain for leaf in leaves)
 
     def modules(self) -> list[nn.Module]:
         return [module for seen in list(self._seen.values()) if (module := seen.module()) is not None]
@@ -142,11 +156,14 @@ class ForwardWatch:
             hook_registry._global_forward_hooks_with_kwargs[self.key] = True
             hook_registry._global_forward_hooks[self.key] = self._hook
 
-    def _hook(self, module: nn.Module, args: tuple, kwargs: Any, output: Any = None) -> None:
-        if torch.compiler.is_compiling():
+    def _hook(self, module: nn.Module, args: tuple, kwargs: Any, output: Any = _NO_OUTPUT) -> None:
+        # It is called with one argument less if another thread has just suspended it.
+        if torch.compiler.is_compiling() or output is _NO_OUTPUT:
             return
         try:  # not `guarded`, which would add a call for each layer on each step
             seen = self._seen.get(id(module)) or self.seen(module)
+            if self.listeners:
+                self.listeners = [listener for listener in self.listeners if listener(module)]
             mode = (module.training, torch.is_grad_enabled())
             if mode == (False, False):
                 return
@@ -171,15 +188,20 @@ class ForwardWatch:
 
     def _capture(self, seen: Seen, module: nn.Module, mode: tuple[bool, bool], inputs: tuple, output: Any) -> None:
         thread = self.thread
-        calls = [call for call in seen.calls if not call.readers]
+        # One that another optimizer has since stepped on belongs to that one's step, as when a GAN's generator trains.
+        calls = [c for c in seen.calls if not c.readers and not (c.reached and c.updates != thread.updates)]
         if any(call.reached for call in calls):
+            return
+        # Checkpointing runs the layer again. Unless the first call was without gradients, they go to that one.
+        again = torch._C._current_graph_task_id() >= 0
+        if (again and any(call.mode == mode for call in calls)) or torch._C._are_functorch_transforms_active():
             return
         # Two calls, in case the first is a validation pass that left gradients on. A backward pass resets the count.
         calls = [call for call in calls if call.mode != mode or call.backwards == thread.backwards]
         if sum(call.mode == mode for call in calls) >= 2:
             return
-        call = Call(next(self._order), mode, thread.backwards)
-        seen.calls, thread.fresh = [*calls, call], True
+        call = Call(next(self._order), mode, thread.backwards, thread.updates)
+        seen.calls, thread.fresh = [*calls, call], not again
         seen.budget -= 1
         if not self._session.options.log_activations:
             return

@@ -43,10 +43,15 @@ class Inspection:
         self.functions: list[Function] = []
         self._trail = list(forward.thread.trail)
         self._marks = [mark for mark, _ in self._trail]
+        self.gathered = forward.gathers(self.leaves)
+        self._first_after: dict[Seen, Seen] = {}  # the layer that each one first followed
         self._tracer: graph.Tracer | None = None
 
     def read_functions(self) -> None:
         done: set[tuple[Seen, str]] = set()
+        start = bisect_right(self._marks, self._start()) if self._nodes else 0
+        for index in range(max(start, 1), len(self._trail)):
+            self._first_after.setdefault(self._trail[index][1], self._trail[index - 1][1])
         for node in self._nodes:
             operation, number = graph.name(node), node._sequence_nr()
             if operation not in kinds.CURVE_OF_OPERATION or len(done) >= _MAX_FUNCTIONS:
@@ -70,9 +75,8 @@ class Inspection:
             module = self._trail[index][1].module()
             if module is None or kinds.curve(module) is None:
                 return False  # the last operation inside some other layer, whose output is recorded
-            uses = [mark for mark, seen in self._trail if seen is self._trail[index][1] and mark > self._start()]
-            if uses[0] == number + 1:
-                return False  # an activation module; only its first use in the pass is recorded under its name
+            if self._first_after.get(self._trail[index][1]) is after:
+                return False  # an activation module; only its first place in the model is recorded under its name
         source = node.next_functions[0][0]
         return source is not None and source._sequence_nr() + 1 == self._marks[index - 1]
 

@@ -1,6 +1,7 @@
 """The names of what one optimizer trains. Modules are held weakly, so no model is kept alive."""
 
 import weakref
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -55,7 +56,8 @@ class Model:
         self._others = [weakref.ref(optimizer) for optimizer in census.optimizers]
         roots = [module for _, ref, registered in self._roots if registered and (module := ref()) is not None]
         roots += [m for m in chosen if m not in roots and any(id(p) in ids for p in m.parameters())]
-        roots += discovery.roots_of(dict.fromkeys(i for i in ids if i not in _listed(roots)), census.modules)
+        listed = _listed(roots)
+        roots += discovery.roots_of(dict.fromkeys(i for i in ids if i not in listed), census.modules)
         listed = _listed(roots)
         extra = discovery.roots_of(dict.fromkeys(id(p) for p in strays if id(p) not in listed), census.modules)
         listed |= _listed(extra)
@@ -64,13 +66,14 @@ class Model:
         names = given_names | discovery.script_names({*map(id, roots + extra), *loose}, holders)
 
         self._roots = [entry for entry in self._roots if entry[1]() is not None]
-        taken = {prefix for prefix, _, _ in self._roots} | {name for name, _ in self._loose.values()}
-        taken |= {name for name, _ in holders} if len(roots) == 1 else set()
-        for module in roots + extra:
-            if not any(ref() is module for _, ref, _ in self._roots):
+        taken = Counter([prefix for prefix, _, _ in self._roots] + [name for name, _ in self._loose.values()])
+        taken.update(name for name, _ in (holders if len(roots) == 1 else ()))
+        known = {id(ref()) for _, ref, _ in self._roots}
+        for index, module in enumerate(roots + extra):
+            if id(module) not in known:
                 kind = type(discovery.unwrapped(module)).__name__
                 prefix = "" if roots == [module] else _unique(names.get(id(module), kind), taken)
-                self._roots.append((prefix, weakref.ref(module), module in roots))
+                self._roots.append((prefix, weakref.ref(module), index < len(roots)))
         for key, tensor in loose.items():
             if key not in self._loose:
                 self._loose[key] = (_unique(names.get(key, f"parameter{len(self._loose)}"), taken), tensor)
@@ -87,12 +90,12 @@ class Model:
             if (root := reference()) is None:
                 continue
             layout.roots.append(root)
-            skipped: tuple[str, ...] = ()
+            skipped: str | None = None  # a module's parts come right after it
             for name, module in discovery.named_modules(root, prefix):
-                if f"{name}.".startswith(skipped):
+                if skipped is not None and f"{name}.".startswith(skipped):
                     continue
                 if elsewhere and _trained_elsewhere(module, held, elsewhere):
-                    skipped += (f"{name}." if name else "",)
+                    skipped = f"{name}." if name else ""
                     continue
                 layer = name.partition(".parametrizations")[0]
                 if layer == name:
@@ -128,10 +131,10 @@ def _trained_elsewhere(module: nn.Module, held: Collection[int], elsewhere: Coll
     return bool(ids) and all(key in elsewhere and key not in held for key in ids)
 
 
-def _unique(name: str, taken: set[str]) -> str:
-    result, number = name, 1
-    while result in taken:
-        number += 1
-        result = f"{name}_{number}"
-    taken.add(result)
+def _unique(name: str, taken: Counter[str]) -> str:
+    result = name
+    while taken[result]:
+        taken[name] += 1
+        result = f"{name}_{taken[name]}"
+    taken[result] += 1
     return result

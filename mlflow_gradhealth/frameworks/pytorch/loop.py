@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +16,12 @@ from ...errors import guarded
 from ...recording.session import Session
 from . import discovery, tensors
 from .compiling import uncompiled
+from .follower import Follower
 from .forward import ForwardWatch
 from .inspection import Inspection
+from .job import Job
 from .passes import Passes
+from .peers import Peers
 from .trainee import Trainee
 from .unstepped import Unstepped
 
@@ -32,11 +36,14 @@ class _PerThread(threading.local):
         self.in_closure = False
         self.steps = 0
         self.last: weakref.ref[Trainee] | None = None
+        self.census: tuple[Passes, list[weakref.ref[Any]], list[weakref.ref[Any]]] | None = None
 
 
 class Loop:
-    def __init__(self, session: Session, forward: ForwardWatch) -> None:
-        self.session, self.forward = session, forward
+    def __init__(self, session: Session, forward: ForwardWatch, job: Job) -> None:
+        self.session, self.forward, self.job = session, forward, job
+        self.reloaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._met: Counter[str] = Counter()
         self._watched: list[weakref.ref[nn.Module]] = []
         self._forget()
         hooks = session.hooks
@@ -44,9 +51,11 @@ class Loop:
         eager = torch._disable_dynamo  # it sets an attribute, so it takes a function and not a method
         before = optimizer_hooks.register_optimizer_step_pre_hook(eager(lambda *step: self._before_step(*step)))
         after = optimizer_hooks.register_optimizer_step_post_hook(eager(lambda *step: self._after_step(*step)))
+        hooks.after(Optimizer, "load_state_dict", lambda _, it, *a, **k: self.reloaded.add(it), "Noticing a resume")
         hooks.on_remove(before.remove)
         hooks.on_remove(after.remove)
         session.on_flush.append(self._hand_over)
+        job.on_leave.append(self._hand_over_steps)
         session.on_fork.append(self._forget)
         session.watchers.append(self._watch)
 
@@ -54,14 +63,18 @@ class Loop:
         self.thread = _PerThread()
         self._trainees: dict[int, Trainee] = {}  # by the optimizer's id, while it lives
         self._unstepped: dict[int, Unstepped] = {}  # by thread
-        self._census: tuple[Passes, list[weakref.ref[Any]], list[weakref.ref[Any]]] | None = None
 
     def trainee(self, optimizer: Optimizer) -> Trainee:
         key = id(optimizer)
         if key not in self._trainees:
-            self._trainees[key] = Trainee(self, optimizer)
+            self._trainees[key] = (Trainee if self.job.writes(settle=True) else Follower)(self, optimizer)
             weakref.finalize(optimizer, self._retire, key).atexit = False
         return self._trainees[key]
+
+    def peers(self, held: Sequence[Tensor], count: int) -> Peers | None:
+        if self.job.mailbox is None:
+            return None
+        return Peers(self.job, held, count, self.session.options.log_every_n_steps, self._met)
 
     def _retire(self, key: int) -> None:
         if trainee := self._trainees.pop(key, None):
@@ -73,15 +86,12 @@ class Loop:
 
     def census(self) -> discovery.Census:
         """Taken once for each step, since it reads the whole heap."""
-        if self._census is None or self._census[0] is not self.thread.passes:
+        thread = self.thread
+        if thread.census is None or thread.census[0] is not thread.passes:
             found = discovery.census(self.forward.modules())
-            self._census = (
-                self.thread.passes,
-                [*map(weakref.ref, found.modules)],
-                [*map(weakref.ref, found.optimizers)],
-            )
+            thread.census = (thread.passes, [*map(weakref.ref, found.modules)], [*map(weakref.ref, found.optimizers)])
             return found
-        return discovery.Census(_alive(self._census[1]), _alive(self._census[2]))
+        return discovery.Census(_alive(thread.census[1]), _alive(thread.census[2]))
 
     def watched(self) -> list[nn.Module]:
         return _alive(self._watched)
@@ -92,14 +102,20 @@ class Loop:
         self._watched = [weakref.ref(module) for module in (model, *self.watched())]
         return True
 
-    def _hand_over(self) -> None:
+    def _hand_over_steps(self) -> None:
         for trainee in list(self._trainees.values()):
             trainee.hand_over()
+
+    def _hand_over(self) -> None:
+        self._hand_over_steps()
+        running = {thread.ident for thread in threading.enumerate()}
+        for ident in [ident for ident in list(self._unstepped) if ident not in running]:
+            self._unstepped.pop(ident).commit()
         if unstepped := self._unstepped.get(threading.get_ident()):
             unstepped.commit()
             if self.session.existing() is None:  # the run is ending: let go of its parameters
                 del self._unstepped[threading.get_ident()]
-                self.thread.passes, self._census = Passes(), None
+                self.thread.passes, self.thread.census = Passes(), None
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A nested call is reentrant checkpointing; under Keras, its own adapter records.
@@ -134,15 +150,21 @@ class Loop:
         broken = any(type(loss) is float and not math.isfinite(loss) for loss in losses) and not passes.broken
         broken = broken and not (recording and recording.latest and recording.latest.broken)
         passes.broken |= broken
-        for trainee in list(self._trainees.values()):
-            trainee.check_cleared()
+        trainees, me = list(self._trainees.values()), threading.get_ident()
+        for trainee in trainees:
+            if trainee.thread == me:  # another thread's may be in the middle of a step
+                trainee.check_cleared()
+        if not self.job.writes():
+            return passes, None, False
         wanted = traced.fresh or not last or last.plan().detail
         traced.fresh, traced.backwards = False, traced.backwards + 1
         if not (broken or (wanted and len(passes.inspections) < _INSPECTED_PASSES)):
             return passes, None, False
         look = Inspection(roots, self.forward)
         reached = set(map(id, look.leaves))
-        owners = [t for t in (*self._trainees.values(), unstepped) if t and not reached.isdisjoint(t.ids)]
+        owners = [t for t in (*trainees, unstepped) if t and not reached.isdisjoint(t.ids)]
+        if look.gathered:  # the graph ends in passing copies of the parameters
+            look.leaves, owners = [], [last] if last else []
         if self.session.options.log_activations:
             look.read_functions()
         if probe := broken or not owners or any(owner.plan().probe for owner in owners):
@@ -214,6 +236,8 @@ class Loop:
     def before_update(self, optimizer: Optimizer, skipped: bool = False) -> None:
         thread, trainee = self.thread, self.trainee(optimizer)
         thread.steps += 1
+        trainee.thread = threading.get_ident()
+        self.forward.thread.updates += 1
         if (unstepped := self._unstepped.pop(threading.get_ident(), None)) and unstepped.certain:
             unstepped.commit()
         if id(trainee) in thread.passes.readers:
@@ -228,7 +252,7 @@ class Loop:
         passes.readers.add(id(trainee))
         for look in passes.inspections:
             look.leaves = []
-        self._census = None
+        self.thread.census, self.forward.listeners = None, []
         trainee.after_update()
 
 

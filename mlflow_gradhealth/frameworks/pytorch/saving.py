@@ -1,9 +1,12 @@
 """Notices the checkpoints that `torch.save` writes and `torch.load` reads."""
 
+import contextlib
 import io
+import json
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,33 +15,39 @@ from torch import Tensor, nn
 
 from ...errors import guarded
 from ...recording import restores
+from ...recording.checkpoints import Moment
 from ...recording.session import Session
-from . import tensors
+from . import discovery, tensors
 from .forward import ForwardWatch
+from .job import Job
+from .use import Use
 
-_FEATURE = "Noticing checkpoints"
+FEATURE = "Noticing checkpoints"
 _STEP_KEYS = ("global_step", "step")
+Samples = Mapping[str, restores.Sample]
 
 
-def install(session: Session, forward: ForwardWatch) -> None:
-    saving = Saving(session, forward)
+def install(saving: "Saving") -> None:
     # Private names, because `from torch import save` may have come before `autolog()`.
-    serialization, hooks = torch.serialization, session.hooks
-    hooks.wrap(serialization, "_open_zipfile_writer", saving.open_writer, _FEATURE)
-    hooks.after(serialization, "_save", saving.pickled, _FEATURE)
-    hooks.after(serialization, "_legacy_save", saving.pickled_legacy, _FEATURE)
-    hooks.after(serialization, "_open_file_like", saving.opened, _FEATURE)
-    hooks.after(serialization, "_load", saving.unpickled, _FEATURE)
+    serialization, hooks = torch.serialization, saving.session.hooks
+    hooks.wrap(serialization, "_open_zipfile_writer", saving.open_writer, FEATURE)
+    hooks.after(serialization, "_save", saving.pickled, FEATURE)
+    hooks.after(serialization, "_legacy_save", saving.pickled_legacy, FEATURE)
+    hooks.after(serialization, "_open_file_like", saving.opened, FEATURE)
+    hooks.after(serialization, "_load", saving.unpickled, FEATURE)
+    hooks.after(serialization, "_legacy_load", saving.unpickled, FEATURE)
 
 
-def named_tensors(content: Any, prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(content: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     if isinstance(content, nn.Module):
-        content = dict(content.named_parameters())
+        content = dict(discovery.unwrapped(content).named_parameters())
     if isinstance(content, Tensor):
         yield prefix, content
     elif depth and isinstance(content, (Mapping, list, tuple)):
         for key, value in content.items() if isinstance(content, Mapping) else enumerate(content[:1000]):
-            yield from named_tensors(value, f"{prefix}.{key}" if prefix else str(key), depth - 1)
+            # Compiling or checkpointing a part of a model leaves a mark in the names of its state.
+            name = discovery.plain_name(f"{prefix}.{key}" if prefix else str(key))
+            yield from named_tensors(value, name, depth - 1)
 
 
 def _source(target: Any) -> Path | BinaryIO | None:
@@ -70,24 +79,117 @@ class _Closing:
         return result
 
 
+@dataclass
+class _Gathered:
+    """The files of a checkpoint that is a folder."""
+
+    files: list[Path] = field(default_factory=list)
+    weights: list[Path] = field(default_factory=list)
+    samples: dict[str, restores.Sample] = field(default_factory=dict)
+
+    def place(self) -> tuple[Path, Path]:
+        """The one file that stands for the weights, and the folder."""
+        return min(self.weights), Path(os.path.commonpath([os.path.abspath(file.parent) for file in self.files]))
+
+
+class _PerThread(threading.local):
+    weights = False  # are in the file being written
+    reading: Path | None = None
+    saves: _Gathered | None = None
+    loads: _Gathered | None = None
+
+
 class Saving:
-    def __init__(self, session: Session, forward: ForwardWatch) -> None:
-        self._session, self._forward = session, forward
-        self._thread = threading.local()
+    """Where every way of saving or loading PyTorch weights reports."""
+
+    def __init__(self, session: Session, forward: ForwardWatch, job: Job) -> None:
+        self.session, self._forward, self._job = session, forward, job
+        self._thread = _PerThread()
+
+    def listening(self) -> bool:
+        return not self.session.claimed() and self._job.writes()
 
     def holds_weights(self, content: Any) -> bool:
         """Whether this is a model or its state, and not a batch, a prediction or an optimizer's state alone."""
-        found = [(name, tensor) for name, tensor in named_tensors(content) if tensor.is_floating_point()]
+        found = [(name, t) for name, t in named_tensors(content) if t.is_floating_point() or t.is_complex()]
         if any(isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad) for _, tensor in found):
             return True
-        own = {
-            (name, tuple(parameter.shape))
-            for module in self._forward.modules()
+        return self.names_weights([(name, tuple(tensor.shape)) for name, tensor in found])
+
+    def names_weights(self, shapes: Sequence[tuple[str, tuple[int, ...]]]) -> bool:
+        ends = {(name.rpartition(".")[2], shape) for name, shape in shapes}
+        return any(name == "weight" and len(shape) > 1 for name, shape in ends) or any(
+            (name, tuple(parameter.shape)) in ends
+            for module in (self._forward.modules() if ends else ())
             for name, parameter in module._parameters.items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
-        }
-        ends = [(name.rpartition(".")[2], tuple(tensor.shape)) for name, tensor in found]
-        return any(end in own or (end[0] == "weight" and len(end[1]) > 1) for end in ends)
+        )
+
+    def saved(self, file: Path | BinaryIO, weights: bool, path: Path | None = None, at: Moment | None = None) -> None:
+        if (folder := self._thread.saves) and isinstance(file, Path):
+            folder.files.append(file)
+            folder.weights += [file] * weights
+        elif weights and self.listening():
+            self.session.checkpoints.saved(file, path, at=at)
+
+    def loaded(self, file: Path, content: Any, path: Path | None = None) -> None:
+        weights = self.listening() and self.holds_weights(content)
+        samples = tensors.samples(dict(named_tensors(content))) if weights else {}
+        if folder := self._thread.loads:
+            self.reading(file, weights)
+            folder.samples |= samples
+        elif weights:
+            counts = [content.get(key) for key in _STEP_KEYS] if isinstance(content, Mapping) else []
+            self._report_load(file, samples, path, next((count for count in counts if type(count) is int), None))
+
+    def reading(self, file: Path, weights: bool = True) -> None:
+        """Inside `loading_folder`, a file is read."""
+        if folder := self._thread.loads:
+            folder.files.append(file)
+            folder.weights += [file] * weights
+
+    def _report_load(self, file: Path, samples: Samples, path: Path | None, step: int | None) -> None:
+        use = Use(samples, self._forward)
+        self.session.checkpoints.loaded(file, samples, path=path, step=step, in_use=use.elsewhere)
+
+    # Folders
+
+    def saving_folder(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """All that `original` saves is one checkpoint."""
+        if self._thread.saves:
+            return original(*args, **kwargs)
+        folder = self._thread.saves = _Gathered()
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._thread.saves = None
+        if folder.weights:
+            guarded(lambda: self.saved(folder.place()[0], True, folder.place()[1]))()
+        return result
+
+    def loading_folder(self, model_of: Callable[..., Any], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """All that `original` loads is one checkpoint. `model_of(result, *args)` gives the model that got it."""
+        if self._thread.loads:
+            return original(*args, **kwargs)
+        folder = self._thread.loads = _Gathered()
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._thread.loads = None
+        self._folder_loaded(folder, lambda: model_of(result, *args))
+        return result
+
+    @guarded
+    def _folder_loaded(self, folder: _Gathered, model_of: Callable[[], Any]) -> None:
+        if not folder.weights or not self.listening():
+            return
+        # The model knows best: on the way in, weights are renamed, fused and cast.
+        model = model_of()
+        samples = tensors.samples(dict(named_tensors(model))) if isinstance(model, nn.Module) else folder.samples
+        file, path = folder.place()
+        self._report_load(file, samples, path, _trainer_step(path))
+
+    # `torch.save` and `torch.load`
 
     def open_writer(self, original: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._thread.weights = False
@@ -102,28 +204,20 @@ class Saving:
 
     @guarded
     def written(self, target: Any) -> None:
-        if self._thread.weights and (source := _source(target)):
-            self._session.checkpoints.saved(source)
+        if source := _source(target):
+            self.saved(source, self._thread.weights)
 
     def opened(self, _: Any, target: Any, *args: Any, **kwargs: Any) -> None:
-        self._thread.reading = None if isinstance(target, io.BytesIO) else _source(target)
+        source = _source(target)
+        self._thread.reading = source if isinstance(source, Path) else None
 
     def unpickled(self, content: Any, *args: Any, **kwargs: Any) -> None:
-        if source := getattr(self._thread, "reading", None):
+        source, self._thread.reading = self._thread.reading, None
+        if source:
             self.loaded(source, content)
 
-    def loaded(self, source: Path, content: Any, path: Path | None = None) -> None:
-        if not self.holds_weights(content):
-            return
-        samples = tensors.samples(dict(named_tensors(content)))
-        counts = [content.get(key) for key in _STEP_KEYS] if isinstance(content, Mapping) else []
-        step = next((count for count in counts if type(count) is int), None)
-        self._session.checkpoints.loaded(source, samples, path=path, step=step, in_use=lambda: self._runs_with(samples))
 
-    def _runs_with(self, samples: Mapping[str, restores.Sample]) -> bool:
-        """Whether some module that has run holds one of these matrices: a teacher, say."""
-        for module in self._forward.modules():
-            scores = restores.likeness(samples, tensors.samples(module._parameters))
-            if any(score == 1 and module._parameters[name].ndim > 1 for name, score in scores.items()):
-                return True
-        return False
+def _trainer_step(folder: Path) -> int | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return int(json.loads((folder / "trainer_state.json").read_text())["global_step"])
+    return None

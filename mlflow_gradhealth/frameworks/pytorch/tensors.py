@@ -12,6 +12,7 @@ from torch import Tensor
 from ...recording import restores
 from ...recording.digest import Digest, sample_stride
 from ...records import State
+from . import shards
 
 Number = float | Tensor  # a tensor has no dimensions, and may still be on its device
 
@@ -33,7 +34,9 @@ def quiet() -> Iterator[None]:
 def readable(tensor: Any) -> bool:
     """Whether this is a tensor with values of its own, and not a stand-in used for tracing or sharding."""
     if type(tensor) not in _PLAIN and not (
-        isinstance(tensor, Tensor) and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        isinstance(tensor, Tensor)
+        and not torch.nn.parameter.is_lazy(tensor)
+        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     ):
         return False
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or _is_wrapped(tensor):
@@ -44,11 +47,16 @@ def readable(tensor: Any) -> bool:
 def floating(value: Any, depth: int = 2) -> Iterator[Tensor]:
     """The dense floating-point tensors in a layer's arguments or result."""
     if isinstance(value, Tensor):
-        if value.is_floating_point() and readable(value) and value.layout is torch.strided and value.numel():
+        if value.is_floating_point() and readable(value) and value.layout is torch.strided and _filled(value):
             yield value
     elif depth and isinstance(value, (tuple, list, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value[:16]:
             yield from floating(item, depth - 1)
+
+
+def _filled(tensor: Tensor) -> bool:
+    # FSDP frees the memory of a gathered weight and leaves its shape: reading that would crash the process.
+    return tensor.numel() > 0 and (tensor.layout is not torch.strided or tensor.untyped_storage().size() > 0)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -132,16 +140,18 @@ def sample(tensor: Tensor, limit: int) -> np.ndarray:
 
 
 def samples(named: Mapping[str, Any]) -> dict[str, restores.Sample]:
+    """Of a sharded tensor, this rank's piece is sampled."""
+    pieces = {name: shards.weight(tensor) for name, tensor in named.items() if isinstance(tensor, Tensor)}
     return {
-        name: restores.Sample(tuple(tensor.shape), sample(tensor, restores.SAMPLE_LIMIT))
-        for name, tensor in named.items()
-        if isinstance(tensor, Tensor) and any(True for _ in floating(tensor))
+        name: restores.Sample(tuple(piece.shape), sample(piece, restores.SAMPLE_LIMIT))
+        for name, piece in pieces.items()
+        if any(True for _ in floating(piece))
     }
 
 
 def digest(tensor: Tensor, unit_axis: int, limit: int) -> Digest | State:
     """Waits for the device, so it is for detail steps only."""
-    if not readable(tensor) or not tensor.numel():
+    if not readable(tensor) or not _filled(tensor):
         return State.UNAVAILABLE
     with quiet():
         if tensor.layout is not torch.strided:

@@ -1,5 +1,6 @@
 """One model under one optimizer: measures its steps."""
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -10,20 +11,23 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...errors import TrainingStopped, warn_once
 from ...recording.readings import Plan
 from ...recording.restores import Sample
 from ...recording.stream import Stream
 from ...recording.track import Track
-from . import discovery, tensors
+from . import discovery, shards, tensors
 from .detail import Detail
 from .layout import Layout, Model
-from .measurement import Measurement
+from .measurement import Extras, Measurement
 from .passes import Passes
+from .peers import Peers
 
 if TYPE_CHECKING:
     from .loop import Loop
 
 _MAX_LAG = 4  # steps whose numbers may still be on their way from an accelerator
+_MAX_SHARDED_LAG = 2000  # or from other ranks
 _MAX_CARRY_CHECKS = 16
 
 
@@ -41,7 +45,11 @@ class Trainee:
         self._described: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._open: tuple[Stream, Measurement] | None = None
         self._lagging: deque[tuple[Stream, Measurement]] = deque()
+        self._handing_over = threading.RLock()  # another thread may end the run
+        self._in_pieces = False
         self.ids: list[int] = []
+        self.peers: Peers | None = None
+        self.thread = threading.get_ident()  # that stepped last
         # For the forward hook.
         self.detail = self.stale = True
         self.input_totals: list[tensors.Number] = []
@@ -52,6 +60,8 @@ class Trainee:
         return self._bare if optimizer is None else discovery.held_by(optimizer)
 
     def plan(self) -> Plan:
+        if self.peers and self.peers.sharded:
+            return self.peers.plan()
         return self._track.plan() if self._track else Plan(0, True, True)
 
     def refresh(self) -> None:
@@ -64,23 +74,38 @@ class Trainee:
         self._carry_checks += 1
         for parameter in self.held():
             if self._carried.get(id(parameter)) != 0:
-                grad = parameter.grad
+                grad = shards.gradient(parameter)
                 self._carried[id(parameter)] = float(tensors.norms([grad])[0]) if tensors.readable(grad) else 0.0
 
     def before_update(self, passes: Passes, skipped: bool = False) -> None:
-        if (stream := self.track(passes).stream()) is None:
+        track, peers = self.track(passes), self.peers
+        agreed = peers.advance() if peers else None
+        if (stream := track.stream()) is None:
             return
-        measurement = self.measure(passes, skipped)
-        # The weights are still whole, so this is the moment to look closely at a first NaN.
-        closer = measurement.known_broken and not stream.broken and not measurement.skipped()
-        self.complete(measurement, stream.begin(closer), passes, stream not in self._described)
-        self._described.add(stream)
+        measurement, first = self.measure(passes, skipped), stream not in self._described
+        if peers and agreed and peers.sharded:
+            stream.adaptive, measurement.expected = False, peers.expect()
+            plan = Plan(stream.begin().step, agreed.detail or first, agreed.probe)
+        else:
+            # The weights are still whole, so this is the moment to look closely at a first NaN.
+            plan = stream.begin(measurement.known_broken and not stream.broken and not measurement.skipped())
+        self.complete(measurement, plan, passes, first)
+        if first:
+            self._described.add(stream)
         self._open = (stream, measurement)
         if stream.recording.rescue_due(lambda: measurement.broken() and not measurement.skipped()):
-            weights = {member.name: member.tensor for member in self._layout().members}
-            for root in self._layout().roots[:1]:
-                weights |= discovery.unwrapped(root).state_dict()
-            self._loop.session.checkpoints.rescue(stream, "pt", partial(torch.save, weights))
+            self._rescue(stream)
+
+    def _rescue(self, stream: Stream) -> None:
+        if self._in_pieces:
+            warn_once("save_on_failure saves nothing for a sharded model: no rank has all of its weights.")
+            return
+        layout = self._layout()
+        weights = {member.name: member.tensor.detach() for member in layout.members}
+        if len(layout.roots) == 1:
+            weights = discovery.unwrapped(layout.roots[0]).state_dict() | weights
+        intact = all(bool(tensor.isfinite().all()) for value in weights.values() for tensor in tensors.floating(value))
+        self._loop.session.checkpoints.rescue(stream, "pt", partial(torch.save, weights), intact)
 
     def after_update(self) -> None:
         if self._open is None:
@@ -89,19 +114,39 @@ class Trainee:
         if measurement.detail:
             measurement.detail.after_update()
         self._lagging.append((stream, measurement))
-        self.hand_over(everything=measurement.plan.detail)
-        stream.recording.between_steps()
+        if measurement.expected:
+            self.hand_over(_MAX_SHARDED_LAG)
+        else:
+            self.hand_over(0 if measurement.plan.detail else _MAX_LAG)
+        if self.peers is None or not stream.recording.options.stop_on:
+            stream.recording.between_steps()
+            return
+        try:
+            stream.recording.between_steps(partial(self._agree, self.peers))
+        except TrainingStopped:
+            self.peers.stopping.flushed()
+            raise
 
-    def hand_over(self, everything: bool = True) -> None:
-        while self._lagging and (everything or len(self._lagging) > _MAX_LAG or self._lagging[0][1].ready()):
-            stream, measurement = self._lagging.popleft()
-            measurement.record(stream)
+    def _agree(self, peers: Peers, reason: str | None) -> str | None:
+        if reason := peers.stopping.lead(peers.step, reason):
+            self.hand_over()
+        return reason
+
+    def hand_over(self, lag: int = 0) -> None:
+        """Record the steps whose numbers have come, and wait for all but the last `lag`."""
+        with self._handing_over:
+            while self._lagging and (len(self._lagging) > lag or self._lagging[0][1].ready()):
+                stream, measurement = self._lagging.popleft()
+                measurement.record(stream)
 
     def track(self, passes: Passes) -> Track:
         held = self.held()
         if list(map(id, held)) != self.ids or self._track is None:
             self._discover(held, passes)
             self._name(self._layout())
+            self._in_pieces = any(shards.is_distributed(p) or shards.is_flattened(p) for p in held)
+            if self._optimizer() is not None:
+                self.peers = self._loop.peers(held, self._count() or 0)
         if self._track is None:
             model, me = (self._model.name, self._model.identity), weakref.proxy(self)
             self._track = Track(
@@ -111,11 +156,12 @@ class Trainee:
                 self._kind,
                 samples=lambda: me._samples(),
                 count=lambda: me._count(),
+                resumed=lambda: me._optimizer() in me._loop.reloaded,
             )
         return self._track
 
     def measure(self, passes: Passes, skipped: bool = False) -> Measurement:
-        extras: dict[str, Sequence[tensors.Number]] = {"inputs": self.input_totals, "outputs": self.output_totals}
+        extras: Extras = {"inputs": self.input_totals, "outputs": self.output_totals}
         self.input_totals, self.output_totals, self.stale = [], [], True
         if (optimizer := self._optimizer()) is not None:
             found = vars(optimizer)  # a loss scaler leaves unscaling and skipping to a fused optimizer
@@ -123,9 +169,11 @@ class Trainee:
             for name, value in (("lr", lr), ("scale", found.get("grad_scale")), ("overflow", found.get("found_inf"))):
                 if value is not None:
                     extras[name] = [tensors.number(value) if isinstance(value, Tensor) else float(value)]
-        return Measurement(self.held(), passes, extras, skipped)
+        held = self.held()
+        grads = list(map(shards.gradient, held)) if self._in_pieces else [parameter.grad for parameter in held]
+        return Measurement(grads, self.ids, passes, extras, skipped)
 
-    def complete(self, measurement: Measurement, plan: Plan, passes: Passes, first: bool) -> None:
+    def complete(self, measurement: Measurement, plan: Plan, passes: Passes, first: bool, layers: bool = True) -> None:
         """Add what the step's plan asks for."""
         carried, self._carried, self._carry_checks = self._carried, {}, 0
         if plan.detail:
@@ -135,12 +183,13 @@ class Trainee:
             groups = {id(p): group for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
             scale = getattr(optimizer, "grad_scale", None)
             detail = measurement.detail = Detail(layout, self._loop.session.options, groups)
-            detail.read_parameters(passes, carried, 1.0 if scale is None else float(scale), first, optimizer is None)
-            detail.read_layers(self._loop.forward, passes, id(self))
-            if not measurement.available:
-                detail.unseen.append("the gradients of sharded or quantised parameters")
-            if detail.order or first:
-                self._adopt(layout, detail)
+            scale = 1.0 if scale is None else float(scale)
+            placement = self.peers.placement if self.peers else shards.Placement(0)
+            detail.read_parameters(passes, carried, scale, first, optimizer is None, placement)
+            if layers:
+                detail.read_layers(self._loop.forward, passes, id(self))
+                if detail.order or first:
+                    self._adopt(layout, detail)
         measurement.plan, measurement.names = plan, self._names
 
     def _discover(self, held: list[Tensor], passes: Passes) -> None:

@@ -69,7 +69,7 @@ class Unstepped(Trainee):
 
     def _stream(self) -> Stream | None:
         recording = self._recording if self._recording and not self._recording.closed else None
-        return self._track.stream(recording) if self._track else None
+        return self._track.stream(recording) if self._track and self._loop.job.writes() else None
 
     def _close_last(self) -> bool:
         last, self._last = self._last, None

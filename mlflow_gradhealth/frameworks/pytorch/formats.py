@@ -1,0 +1,99 @@
+"""Checkpoints that `torch.save` does not write: safetensors, and PyTorch's distributed checkpoints."""
+
+import importlib
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...errors import guarded
+from ...recording.checkpoints import Moment
+from .saving import FEATURE, Saving
+
+_DISTRIBUTED = "torch.distributed.checkpoint"
+
+
+def install(saving: Saving) -> None:
+    hooks = saving.session.hooks
+    hooks.when_imported("safetensors.torch", _Safetensors(saving).install)
+    hooks.when_imported(_DISTRIBUTED, _Distributed(saving).install)
+
+
+class _Safetensors:
+    def __init__(self, saving: Saving) -> None:
+        self._saving = saving
+
+    def install(self, module: ModuleType) -> None:
+        # The names that `save_file` and `load_file` call, since those are often imported before `autolog()`.
+        self._open = module.safe_open
+        self._saving.session.hooks.after(module, "serialize_file", self._saved, FEATURE)
+        self._saving.session.hooks.after(module, "safe_open", self._opened, FEATURE)
+
+    def _saved(self, _: None, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+        with self._open(filename, framework="pt") as file:
+            shapes = [(name, tuple(file.get_slice(name).get_shape())) for name in file.keys()]  # noqa: SIM118
+        self._saving.saved(Path(filename), self._saving.names_weights(shapes))
+
+    def _opened(self, _: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._saving.listening():
+            return
+        with self._open(filename, framework="pt") as file:
+            names = file.keys()
+            if self._saving.names_weights([(name, tuple(file.get_slice(name).get_shape())) for name in names]):
+                # Mapped, not read: only the pages that hold a sample are touched.
+                self._saving.loaded(Path(filename), {name: file.get_tensor(name) for name in names})
+
+
+class _Distributed:
+    """A folder, whose `.metadata` is written last and differs from one save to the next."""
+
+    def __init__(self, saving: Saving) -> None:
+        self._saving = saving
+        self._begun: dict[Path, Moment | None] = {}  # in the background
+
+    def install(self, _: ModuleType) -> None:
+        hooks = self._saving.session.hooks
+        saver, loader = (importlib.import_module(f"{_DISTRIBUTED}.state_dict_{name}") for name in ("saver", "loader"))
+        hooks.after(saver, "_save_state_dict", self._saved, FEATURE)
+        hooks.after(loader, "_load_state_dict", self._loaded, FEATURE)
+        for name in ("_ThreadBasedAsyncCheckpointExecutor", "_ProcessBasedAsyncCheckpointExecutor"):
+            if executor := getattr(saver, name, None):
+                hooks.wrap(executor, "execute_save", self._in_background, FEATURE)
+
+    def _saved(self, _: Any, state_dict: Any, storage_writer: Any, *args: Any, **kwargs: Any) -> None:
+        if folder := _folder(storage_writer):
+            self._written(folder, self._saving.holds_weights(state_dict))
+
+    def _written(self, folder: Path, weights: bool) -> None:
+        moment = self._begun.pop(folder, None)
+        if (folder / ".metadata").is_file():
+            self._saving.saved(folder / ".metadata", weights, folder, moment)
+
+    def _in_background(self, original: Any, executor: Any, state: Any, /, **kwargs: Any) -> Any:
+        folder = self._begin(kwargs.get("storage_writer") or kwargs.get("checkpoint_id"))
+        future = original(executor, state, **kwargs)
+
+        @guarded
+        def done(_: Any) -> None:
+            # A thread has reported through `_saved` by now; another process has not.
+            if folder in self._begun and future.exception() is None:
+                self._written(folder, True)
+
+        if folder:
+            future.add_done_callback(done)
+        return future
+
+    @guarded
+    def _begin(self, target: Any) -> Path | None:
+        if (folder := _folder(target)) and self._saving.listening():
+            self._begun[folder] = self._saving.session.checkpoints.moment()
+        return folder
+
+    def _loaded(self, _: None, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
+        if (folder := _folder(storage_reader)) and (folder / ".metadata").is_file():
+            self._saving.loaded(folder / ".metadata", state_dict, folder)
+
+
+def _folder(storage: Any) -> Path | None:
+    path = getattr(storage, "path", storage)
+    return Path(os.path.abspath(path)) if isinstance(path, (str, os.PathLike)) else None

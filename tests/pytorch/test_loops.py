@@ -1,0 +1,408 @@
+"""The ways in which people write a PyTorch loop."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_  # before `autolog()`, as scripts do
+from torch.utils import checkpoint
+
+from mlflow_gradhealth import checkpoints, history
+from tests.pytorch.checks import (
+    Reference,
+    assert_true,
+    batch,
+    close_to,
+    cross_entropy,
+    layers_seen,
+    loop,
+    norm,
+    unchanged,
+)
+from tests.support import mlp, warnings_of
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("fused", "clip"), [(False, False), (False, True), (True, False), (True, True)])
+def test_a_loss_scaler(device, fused, clip):
+    skipped = []
+
+    def training(reference):
+        model, scaler = mlp().to(device), torch.amp.GradScaler(device, init_scale=2.0**22)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=fused)
+        skipped.clear()
+        for _ in range(9):
+            x, y = (tensor.to(device) for tensor in batch())
+            with torch.autocast(device, torch.float16):
+                loss = cross_entropy(model(x), y)
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scale = scaler.get_scale()
+            reference.note(model, loss, scale)
+            if clip:
+                scaler.unscale_(optimizer)
+                clip_grad_norm_(model.parameters(), 0.05)
+            scaler.step(optimizer)
+            scaler.update()
+            skipped.append(scaler.get_scale() < scale)
+
+    run_id, reference = unchanged(training, log_every_n_steps=1, stop_on="critical", save_on_failure=True)
+    steps = history(run_id)
+    assert steps["skipped"].tolist() == skipped
+    assert skipped[0] and not skipped[-1]
+    assert steps["loss"].tolist() == close_to(reference.losses)
+    taken = steps[~steps["skipped"]]
+    assert taken["grad_norm"].tolist() == close_to([reference.totals[step] for step in taken["step"]])
+    last = history(run_id, "parameters", steps=8).set_index("parameter")["grad_norm"]
+    assert math.hypot(*last) == close_to(0.05 if clip else reference.totals[8])
+    logits = history(run_id, "activations", layers="4", steps=8)
+    assert 0.1 < logits["grad_norm"][0] < 2**0.5 / 4  # the bound for a mean cross-entropy over 16 samples
+    assert warnings_of(run_id).empty
+    assert checkpoints(run_id).empty
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_bfloat16(weights):
+    def training(reference):
+        model = mlp().to(weights)
+        loop(reference, model, forward=torch.autocast("cpu", torch.bfloat16)(lambda x: model(x)))
+
+    assert_true(*unchanged(training))
+
+
+def test_accumulation():
+    def training(reference):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            total = 0
+            for x, y in (batch(), batch(), batch()):
+                loss = cross_entropy(model(x), y) / 3
+                loss.backward()
+                total += loss.item()
+            reference.note(model, total)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+
+    run_id, reference = unchanged(training)
+    assert assert_true(run_id, reference)["backward_passes"].tolist() == [3] * 4
+    assert not history(run_id, "parameters")["carried_grad_norm"].fillna(0).any()
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda model: clip_grad_norm_(model.parameters(), 0.05),
+        lambda model: clip_grad_norm_(model.parameters(), 0.01, norm_type=math.inf),
+        lambda model: clip_grad_norm_(parameters=model[4].weight, max_norm=0.01),
+        lambda model: clip_grad_value_(model.parameters(), 0.001),
+    ],
+    ids=["norm", "largest", "one-tensor", "value"],
+)
+def test_the_norm_before_and_after_clipping(clip):
+    after = Reference()
+
+    def training(reference):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(6):
+            x, y = batch()
+            optimizer.zero_grad()
+            cross_entropy(model(x), y).backward()
+            reference.note(model)
+            clip(model)
+            after.note(model)
+            optimizer.step()
+
+    run_id, reference = unchanged(training)
+    steps = history(run_id)
+    assert steps["grad_norm"].tolist() == close_to(reference.totals)
+    assert steps["clipped_grad_norm"].tolist() == close_to(after.totals[6:])
+    assert (steps["clipped_grad_norm"] < 0.99 * steps["grad_norm"]).all()
+
+
+@pytest.mark.parametrize("make", [partial(torch.optim.LBFGS, max_iter=4), torch.optim.Adam], ids=["lbfgs", "adam"])
+def test_closures(make):
+    def training(reference):
+        model, (x, y) = mlp(), batch()
+        optimizer = make(model.parameters(), lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = cross_entropy(model(x), y)
+            loss.backward()
+            if len(reference.norms) == step:
+                reference.note(model, loss)
+            return loss
+
+        for step in range(4):
+            optimizer.step(closure) if step % 2 else optimizer.step(closure=closure)
+
+    run_id, reference = unchanged(training)
+    assert_true(run_id, reference)
+    assert not history(run_id, "parameters")["carried_grad_norm"].fillna(0).any()
+
+
+def test_parameter_groups_and_an_optimizer_that_calls_its_parent():
+    class Child(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    def training(reference):
+        model = mlp()
+        torch.optim.SGD(model.parameters())  # gives the parent's `step` its hooks too
+        groups = [{"params": model[:4].parameters()}, {"params": model[4].parameters(), "lr": torch.tensor(0.5)}]
+        loop(reference, model, Child(groups, 0.125))
+
+    run_id, reference = unchanged(training)
+    assert set(assert_true(run_id, reference)["lr"]) == {0.125}
+    rows = history(run_id, "parameters", steps=2)
+    assert rows["lr"].tolist() == [0.125] * 4 + [0.5] * 2
+    assert rows["update_norm"].tolist() == close_to((rows["lr"] * rows["grad_norm"]).tolist(), rel=1e-3)
+
+
+def test_a_gan_has_a_stream_for_each_optimizer():
+    class Generator(nn.Sequential): ...
+
+    class Critic(nn.Sequential): ...
+
+    critics, scores = [], []
+
+    def training(reference):
+        generator, critic = Generator(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 64)), Critic(mlp(), nn.Linear(10, 1))
+        optimizers = [torch.optim.Adam(model.parameters()) for model in (generator, critic)]
+        critics.append(Reference())
+        scores.clear()
+        for _ in range(5):
+            fake = generator(torch.randn(16, 4))
+            real = critic(batch()[0])
+            scores.append(real.mean().item())
+            loss = nn.functional.softplus(-real).mean() + nn.functional.softplus(critic(fake.detach())).mean()
+            optimizers[1].zero_grad()
+            loss.backward()
+            critics[-1].note(critic, loss)
+            optimizers[1].step()
+            loss = nn.functional.softplus(-critic(fake)).mean()
+            optimizers[0].zero_grad()
+            loss.backward()
+            reference.note(generator, loss)
+            optimizers[0].step()
+
+    run_id, reference = unchanged(training, log_every_n_steps=1)
+    assert_true(run_id, reference, model="Generator")
+    assert_true(run_id, critics[-1], model="Critic")
+    rows = history(run_id, "activations", layers="1")
+    assert rows[rows["model"] == "Critic"]["mean"].tolist() == close_to(scores)
+    assert rows[rows["model"] == "Generator"]["step"].tolist() == list(range(5))
+    assert warnings_of(run_id).empty
+
+
+def test_one_backward_pass_for_two_optimizers():
+    def training(reference):
+        model = mlp()
+        optimizers = torch.optim.SGD(model[:4].parameters(), 0.1), torch.optim.Adam(model[4].parameters())
+        for _ in range(4):
+            x, y = batch()
+            model.zero_grad()
+            loss = cross_entropy(model(x), y)
+            loss.backward()
+            reference.note(model, loss)
+            for optimizer in optimizers:
+                optimizer.step()
+
+    run_id, reference = unchanged(training)
+    steps = history(run_id)
+    assert steps["loss"].tolist() == close_to(reference.losses * 2)
+    assert steps.groupby("step")["grad_norm"].agg(lambda norms: math.hypot(*norms)).tolist() == close_to(
+        reference.totals
+    )
+    assert warnings_of(run_id).empty
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_bare_parameters(by_hand):
+    def training(reference):
+        weight, bias = torch.randn(64, 10, requires_grad=True), torch.zeros(10, requires_grad=True)
+        named = {"weight": weight, "bias": bias}
+        optimizer = None if by_hand else torch.optim.SGD(named.items(), 0.1)
+        for _ in range(5):
+            x, y = batch()
+            loss = cross_entropy(x @ weight + bias, y)
+            loss.backward()
+            reference.note(named, loss)
+            if optimizer:
+                optimizer.step()
+            for parameter in named.values():
+                if by_hand:
+                    parameter.data -= 0.1 * parameter.grad
+                parameter.grad = None
+
+    run_id, reference = unchanged(training)
+    steps = history(run_id) if by_hand else assert_true(run_id, reference)
+    assert steps["grad_norm"].tolist() == close_to(reference.totals)
+    rows = history(run_id, "parameters", steps=0)
+    assert rows["update_norm"].tolist() == close_to((0.1 * rows["grad_norm"]).tolist(), rel=1e-3)
+
+
+def test_sparse_gradients_sum_duplicate_indices():
+    dense = []
+
+    def training(reference):
+        model = nn.Sequential(nn.Embedding(40, 10, sparse=True))
+        optimizer = torch.optim.SparseAdam(model.parameters())
+        loop(reference, model, optimizer, forward=lambda x: model((x * 16).long()).mean(1))
+        dense.append(model[0].weight.grad.to_dense())
+        assert not model[0].weight.grad.is_coalesced()
+
+    run_id, reference = unchanged(training, log_every_n_steps=1)
+    assert_true(run_id, reference)
+    row = history(run_id, "parameters", steps=5).iloc[0]
+    assert row["grad_zero_fraction"] == close_to(float((dense[1] == 0).double().mean()))
+    assert row["grad_std"] == close_to(float(dense[1].std(correction=0)))
+
+
+def test_tied_weights_count_once():
+    def training(reference):
+        model = nn.Sequential(nn.Embedding(17, 8), nn.Linear(8, 17, bias=False))
+        model[1].weight = model[0].weight
+        loop(reference, model, forward=lambda x: model((x * 16).long()).mean(1))
+
+    run_id, reference = unchanged(training)
+    assert_true(run_id, reference)
+    assert set(history(run_id, "parameters")["parameter"]) == {"0.weight"}
+    assert layers_seen(run_id) == ["0", "1"]
+
+
+def test_functional_activations_and_tuple_and_dict_outputs():
+    seen = {}
+
+    class Keyed(nn.Linear):
+        def forward(self, x):
+            return {"count": 1, "logits": super().forward(x)}
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.hidden, self.head = nn.LSTM(8, 6, batch_first=True), nn.Linear(6, 12), Keyed(12, 10)
+
+        def forward(self, *, x):
+            states, _ = self.rnn(x.view(-1, 8, 8))
+            active = torch.relu(self.hidden(states[:, -1]))
+            result = self.head(active)
+            seen.update({"(input)": x, "rnn": states, "hidden:relu": active, "head": result["logits"]})
+            return result
+
+    def training(reference):
+        model = Net()
+        loop(reference, model, steps=3, forward=lambda x: model(x=x)["logits"])
+
+    run_id, reference = unchanged(training)
+    assert_true(run_id, reference)
+    rows = history(run_id, "activations", steps=2).set_index("layer")
+    assert rows.index.tolist() == ["(input)", "rnn", "hidden", "hidden:relu", "head"]
+    assert rows["mean"][list(seen)].tolist() == close_to([tensor.mean().item() for tensor in seen.values()])
+
+
+def _selective():
+    return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default, torch.ops.aten.mean.default])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_reentrant": True}, {"use_reentrant": False}, {"use_reentrant": False, "context_fn": _selective}],
+    ids=["reentrant", "plain", "selective"],
+)
+def test_activation_checkpointing(options):
+    def training(reference, wrap=lambda block, x: checkpoint.checkpoint(block, x, **options)):
+        block = nn.Sequential(nn.Linear(32, 32), nn.Dropout(0.2), nn.Tanh())
+        model = nn.Sequential(nn.Linear(64, 32), block, nn.Linear(32, 10))
+        loop(reference, model, forward=lambda x: model[2](wrap(block, model[0](x))))
+
+    run_id, reference = unchanged(training)
+    assert set(assert_true(run_id, reference)["backward_passes"]) == {1}
+    plain_id, _ = unchanged(partial(training, wrap=lambda block, x: block(x)))
+    found, plain = history(run_id, "activations"), history(plain_id, "activations")
+    assert found["layer"].tolist() == plain["layer"].tolist()
+    for column in ("std", "grad_norm"):
+        assert found[column].tolist() == close_to(plain[column].tolist())
+    assert warnings_of(run_id).empty
+
+
+def test_an_activation_module_that_is_used_in_two_places():
+    def training(reference):
+        relu = nn.ReLU()
+        model = nn.Sequential(nn.Linear(64, 8), relu, nn.Linear(8, 8), relu, nn.Linear(8, 10))
+        loop(reference, model, forward=lambda x: model(x) + model(x.flip(1)))
+
+    run_id, reference = unchanged(training)
+    assert_true(run_id, reference)
+    assert layers_seen(run_id, step=1) == ["(input)", "0", "1", "2", "2:relu", "4"]
+
+
+def test_a_scripted_model():
+    assert_true(*unchanged(lambda reference: loop(reference, torch.jit.script(mlp()))))
+
+
+def test_function_transforms_and_a_gradient_penalty():
+    def training(reference):
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(3):
+            x, y = batch()
+            slopes = torch.vmap(torch.func.grad(lambda row: model(row).sum()))(x)
+            loss = cross_entropy(model(x), y) + slopes.square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            reference.note(model, loss)
+            optimizer.step()
+
+    run_id, reference = unchanged(training)
+    assert_true(run_id, reference)
+    assert layers_seen(run_id) == ["(input)", *"01234"]
+
+
+def test_optimizers_that_step_inside_the_backward_pass():
+    def training(reference):
+        model = nn.Linear(64, 10)
+        reference.note(model)
+        for parameter in model.parameters():
+            optimizer = torch.optim.SGD([parameter], 0.1)
+
+            def step(parameter, optimizer=optimizer):
+                norms.append(norm(parameter.grad))
+                optimizer.step()
+                optimizer.zero_grad()
+
+            parameter.register_post_accumulate_grad_hook(step)
+        norms.clear()
+        for _ in range(3):
+            x, y = batch()
+            cross_entropy(model(x), y).backward()
+
+    norms = []
+    run_id, _ = unchanged(training)
+    assert sorted(history(run_id)["grad_norm"]) == close_to(sorted(norms))
+    assert warnings_of(run_id).empty
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_ordinary_step_does_not_wait_for_the_gpu():
+    def training(reference):
+        model, (x, y) = mlp().cuda(), (tensor.cuda() for tensor in batch())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(12):
+            torch.cuda.set_sync_debug_mode("error" if 4 < step < 11 else "default")
+            try:
+                optimizer.zero_grad()
+                loss = cross_entropy(model(x), y)
+                loss.backward()
+                optimizer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            reference.note(model, loss)
+
+    assert_true(*unchanged(training, log_every_n_steps=1000))
