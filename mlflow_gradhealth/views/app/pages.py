@@ -1,0 +1,188 @@
+"""What each page and each of its figures holds."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from ...analytics import experiment as judging
+from ...analytics import regression
+from ...analytics.contrast import Contrast
+from ...analytics.profile import profile_of
+from ...analytics.verdict import Verdict, verdict_of
+from ...errors import OptionError
+from ..addresses import Addresses
+from ..charts import Charts, stream_of
+from ..figures import contrast as contrasting
+from ..figures import findings_of
+from ..figures.experiment import outcomes
+from ..rendering import render
+from .access import PageReader, Visible
+
+T = TypeVar("T")
+Answer = dict[str, Any]
+
+_MOST_BASELINES, _OFFERED_BASELINES = 16, 40
+_GRAVITY = {"critical": 0, "warning": 1, "unknown": 2, "healthy": 3}
+
+
+class _Recent(Generic[T]):
+    """Lets the figures of a page share the work that the page has just done."""
+
+    def __init__(self, size: int, seconds: float) -> None:
+        self._size, self._seconds, self._lock = size, seconds, threading.Lock()
+        self._kept: dict[Hashable, tuple[float, T]] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T], fresh: bool = False) -> T:
+        with self._lock:
+            self._kept = {k: entry for k, entry in self._kept.items() if entry[0] > time.monotonic()}
+            if key in self._kept and not fresh:
+                return self._kept[key][1]
+        value = make()
+        with self._lock:
+            others = [item for item in self._kept.items() if item[0] != key]
+            self._kept = dict([*others, (key, (time.monotonic() + self._seconds, value))][-self._size :])
+        return value
+
+
+_verdicts: _Recent[Verdict] = _Recent(32, 60)
+_contrasts: _Recent[list[Contrast]] = _Recent(2, 300)
+
+
+@dataclass
+class Visit:
+    server: Visible
+    reader: PageReader
+    to: Addresses
+    query: Any
+
+    def required(self, name: str) -> str:
+        value = self.query.get(name, "")
+        if not value or len(value) > 256 or not value.isprintable():
+            raise OptionError(f"The address needs a valid {name}. Open this page from the list of experiments.")
+        return str(value)
+
+    @property
+    def given(self) -> list[str]:
+        ids = list(dict.fromkeys(filter(None, self.query.getlist("baseline"))))
+        if len(ids) > _MOST_BASELINES or not all(map(str.isprintable, ids)):
+            raise OptionError(f"Choose at most {_MOST_BASELINES} baselines, each by its run id.")
+        return ids
+
+    def verdict(self, fresh: bool) -> Verdict:
+        run_id, given = self.required("run_id"), self.given
+
+        def judge() -> Verdict:
+            if given == [run_id]:
+                raise OptionError("A run cannot be its own baseline. Choose another.")
+            own = self.reader.run(run_id)
+            if not all(profile_of(self.reader, self.reader.run(other)).steps for other in given):
+                raise OptionError("A run that was chosen as a baseline has no gradient record. Choose another.")
+            return verdict_of(self.reader, own, given)
+
+        # A figure names the version of its page, since another worker may have served that.
+        key = (self.server.uri, self.server.visitor, self.to.workspace, run_id, *given)
+        verdict = _verdicts.get(key, judge, fresh)
+        if not fresh:
+            for one in (verdict.run, *verdict.baselines.runs):
+                self.server.run(one["run_id"])  # it may since have been deleted or forbidden
+            if self.query.get("version", _version(verdict)) != _version(verdict):
+                verdict = _verdicts.get(key, judge, True)
+        return verdict
+
+    def contrast(self, verdict: Verdict) -> Contrast:
+        if not verdict.baselines.runs:
+            raise OptionError(f"There is no baseline to draw: {verdict.baselines.reason}.")
+        runs, profile = (verdict.run, *verdict.baselines.runs), verdict.profile
+        key = tuple((one["run_id"], one["profile"]) for one in runs)
+        found = _contrasts.get(key, lambda: regression.contrasts(self.reader, runs[0], profile, runs[1:]))
+        stream = stream_of(verdict, self.query.get("stream"))["stream"]
+        return next((one for one in found if one.training.stream["stream"] == stream), found[0])
+
+    def page(self, template: str, title: str, **values: Any) -> Answer:
+        notes = [] if self.server.visitor is not None else self.reader.notes
+        if self.reader.notes and not notes:  # they may name the server's databases and folders
+            notes = ["Part of the record cannot be read. `gradhealth sync` says which and why."]
+        return {"title": title, "html": render(template, to=self.to, notes=notes, **values)}
+
+
+def experiments(visit: Visit) -> Answer:
+    return visit.page("experiments.html", "Experiments", experiments=list(visit.server.experiments()))
+
+
+def experiment(visit: Visit) -> Answer:
+    experiment_id, name = visit.reader.experiment(visit.required("experiment_id"))
+    verdicts = judging.verdicts(visit.reader, experiment_id)
+    verdicts.sort(key=lambda verdict: (_GRAVITY[verdict.status], -verdict.run["start_time"]))
+    # With the baselines that it was judged by here, or its own page could disagree.
+    addresses = [visit.to.page("run", _chosen(one), run_id=one.run["run_id"]) for one in verdicts]
+    runs = list(zip(verdicts, addresses, strict=True))
+    return visit.page("experiment.html", name, name=name, experiment_id=experiment_id, runs=runs, gravity=_GRAVITY) | {
+        "experiment_id": experiment_id,
+        "live": any(verdict.run["run_state"] == "RUNNING" for verdict in verdicts),
+        "figures": {"outcomes": outcomes(verdicts, addresses)},
+    }
+
+
+def run(visit: Visit) -> Answer:
+    verdict, charts = visit.verdict(fresh=True), None
+    if verdict.profile.streams:
+        charts = Charts(visit.reader.store, verdict, stream_of(verdict, visit.query.get("stream")))
+    return _run_page(visit, verdict, "run.html", charts=charts)
+
+
+def run_figure(visit: Visit) -> Answer:
+    verdict = visit.verdict(fresh=False)
+    if not verdict.profile.streams:
+        raise OptionError("The run has no gradient record to draw.")
+    charts = Charts(visit.reader.store, verdict, stream_of(verdict, visit.query.get("stream")))
+    return charts.figure(visit.required("name"), visit.query.get("choice"))
+
+
+def compare(visit: Visit) -> Answer:
+    verdict = visit.verdict(fresh=True)
+    own, chosen = verdict.run, verdict.baselines.runs
+    taken = {one["run_id"] for one in (own, *chosen)}
+    listed = visit.reader.runs(own["experiment_id"])
+    others = [one for one in reversed(listed) if one["run_id"] not in taken and one["tagged_status"]]
+    values: Answer = {"offered": [*chosen, *others[:_OFFERED_BASELINES]], "stream": None}
+    if chosen:
+        contrast = visit.contrast(verdict)
+        stream = contrast.training.stream
+        values |= {
+            "stream": stream,
+            "params": regression.differing_params(own, chosen).to_dict("records"),
+            "layers": list(contrasting.main_parameters(contrast)),
+            "first_layer": contrasting.telling_layer(contrast, findings_of(verdict, stream["stream"])),
+        }
+    return _run_page(visit, verdict, "compare.html", **values)
+
+
+def compare_figure(visit: Visit) -> Answer:
+    verdict, name = visit.verdict(fresh=False), visit.required("name")
+    if name not in ("curves", "depth", "layer"):
+        raise OptionError("There is no such chart. A comparison has curves, depth and layer.")
+    contrast = visit.contrast(verdict)
+    findings = findings_of(verdict, contrast.training.stream["stream"])
+    return contrasting.figure(name, contrast, findings, visit.query.get("choice"))
+
+
+def _run_page(visit: Visit, verdict: Verdict, template: str, **values: Any) -> Answer:
+    own, given = verdict.run, verdict.baselines.runs if visit.given else []
+    return visit.page(template, own["run_name"] or own["run_id"], verdict=verdict, given=given, **values) | {
+        "experiment_id": own["experiment_id"],
+        "live": own["run_state"] == "RUNNING",
+        "version": _version(verdict),
+    }
+
+
+def _chosen(verdict: Verdict) -> list[dict[str, Any]]:
+    """Baselines that a person named need no passing on: the run's page finds the same."""
+    return [] if verdict.baselines.reason in ("given", "tagged as baselines") else verdict.baselines.runs
+
+
+def _version(verdict: Verdict) -> str:
+    """Changes when there is something new to draw."""
+    steps = sum(stream["steps"] for stream in verdict.profile.streams)
+    return f"{steps}-{len(verdict.findings)}-{len(verdict.checkpoints)}-{verdict.status}"

@@ -1,0 +1,93 @@
+"""Our routes. A page is an empty shell that fetches its content, since only a fetch can name a workspace."""
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import flask
+import sqlalchemy as sa
+
+from ...errors import GradHealthError, OptionError, logger, redact
+from ...tracking.server import current_workspace
+from .. import scripts
+from ..addresses import Addresses
+from ..rendering import render
+from . import pages
+from .access import Hidden, PageReader, Visible
+
+PAGES = {"": "experiments", "experiment": "experiment", "run": "run", "compare": "compare"}
+ANSWERS: dict[str, Callable[[pages.Visit], dict[str, Any]]] = {
+    "experiments": pages.experiments,
+    "experiment": pages.experiment,
+    "run": pages.run,
+    "run/figure": pages.run_figure,
+    "compare": pages.compare,
+    "compare/figure": pages.compare_figure,
+}
+PLOTLY = "plotly.min.js"
+ASSETS = ("style.css", "charts.js", "table.js", "page.js", "tab.js", PLOTLY)
+_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'"
+
+
+def register(app: flask.Flask, root: str, visit: Callable[[], Visible], home: str = "..") -> list[str]:
+    """Add the routes under `root`, and give their paths. `home` is MLflow's UI, as seen from a page."""
+    views: dict[str, Callable[[], flask.Response]] = {path: partial(_shell, name) for path, name in PAGES.items()}
+    views |= {f"api/{path}": partial(_answer, answer, visit, root, home) for path, answer in ANSWERS.items()}
+    views |= {f"assets/{name}": partial(_asset, name) for name in ASSETS}
+    for path, view in views.items():
+        app.add_url_rule(f"{root}/{path}", f"gradhealth/{path}", view, provide_automatic_options=False)
+    return [f"{root}/{path}" for path in views]
+
+
+@cache
+def asset(name: str) -> str:
+    """Its address from a page. It changes with the content, so browsers may keep it."""
+    return f"assets/{name}?v={zlib.crc32(_packed(name)):08x}"
+
+
+@cache
+def _packed(name: str) -> bytes:
+    return scripts.plotly_gzip() if name == PLOTLY else gzip.compress(scripts.static(name).encode(), mtime=0)
+
+
+def _asset(name: str) -> flask.Response:
+    kind = "text/css" if name.endswith(".css") else "text/javascript"
+    headers = {"Cache-Control": "private, max-age=2419200", "Vary": "Accept-Encoding"}
+    if flask.request.accept_encodings["gzip"]:
+        return flask.Response(_packed(name), mimetype=kind, headers=headers | {"Content-Encoding": "gzip"})
+    return flask.Response(gzip.decompress(_packed(name)), mimetype=kind, headers=headers)
+
+
+def _shell(name: str) -> flask.Response:
+    headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
+    return flask.Response(render("shell.html", view=name, asset=asset), mimetype="text/html", headers=headers)
+
+
+def _answer(
+    answer: Callable[[pages.Visit], dict[str, Any]], visit: Callable[[], Visible], root: str, home: str
+) -> flask.Response:
+    request, server = flask.request, visit()
+    here = request.root_url.rstrip("/") + root.rpartition("/")[0] if home == ".." else home
+    ui_base = os.environ.get("MLFLOW_GRADHEALTH_UI_URL", here).rstrip("/")
+    try:
+        to = Addresses(home, current_workspace())
+        return _json(answer(pages.Visit(server, PageReader(server, ui_base), to, request.args)))
+    except Hidden as error:
+        return _json({"message": str(error)}, 404 if server.visitor is None else 403)
+    except OptionError as error:
+        return _json({"message": str(error)}, 400)
+    except (GradHealthError, sa.exc.SQLAlchemyError, OSError) as error:
+        cause = redact(getattr(error, "orig", None) or error)
+        logger.warning("gradhealth: %s failed: %s", request.path, cause)
+        if server.visitor is not None:  # the cause may name the server's databases and folders
+            cause = "The run's record or the side store cannot be read. The server's log has the cause."
+        return _json({"message": cause}, 503)
+
+
+def _json(content: dict[str, Any], status: int = 200) -> flask.Response:
+    text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    return flask.Response(text, status, {"Cache-Control": "no-store"}, mimetype="application/json")
