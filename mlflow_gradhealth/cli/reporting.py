@@ -93,9 +93,14 @@ def list_(config: Path | None, form: str) -> None:
         emit(frame, form)
         return
     out = console.terminal()
-    out.print(console.table(frame.drop(columns="error").dropna(axis="columns", how="all")))
+    own = frame["name"].isin(list(configured))
+    if configured:
+        out.print(console.table(frame.loc[own, ["name", "schedule", "last", "next"]]))
+        out.print()
+    out.print(console.table(frame.loc[~own, ["name", "title"]].rename(columns={"name": "built in"})))
     for row in rows:
         if row["error"]:
+            out.print()
             out.print(console.plain(f"Last error of {row['name']}: {row['error']}", "red"), soft_wrap=True)
 
 
@@ -145,7 +150,7 @@ def run(
             out.print()
             out.print(console.plain("The links open in MLflow's UI, which `gradhealth ui` starts.", "dim"))
     else:
-        click.echo(formats.render(result, str(form)), nl=False)
+        click.echo(formats.render(result, str(form)).encode(), nl=False)  # UTF-8, whatever the locale
     complain(result.notes)
 
 

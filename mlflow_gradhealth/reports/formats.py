@@ -67,9 +67,14 @@ def _markdown_block(block: Block) -> str:
     return "\n".join([f"**{_linked(block.head) or '(empty)'}**{badge}", *(f"- {line}" for line in lines if line)])
 
 
+def address_lines(block: Block) -> list[str]:
+    """Where a block's heading leads, as plain text."""
+    return [f"  {block.head.url}"] if block.head.url not in (None, block.head.text) else []
+
+
 def block_lines(block: Block, width: int) -> list[str]:
     """What follows a block's heading, as plain text. An id or an address is never broken."""
-    lines = [block.head.url] if block.head.url not in (None, block.head.text) else []
+    lines = []
     facts = [f"{cell.label}: {cell.text}" for cell in block.facts]
     while facts:
         count = max([1, *(n for n in range(1, len(facts) + 1) if len("   ".join(facts[:n])) <= width - 2)])
@@ -88,5 +93,5 @@ def text(shown: Page) -> str:
     parts = [shown.summary, *(f"Note: {note}" for note in shown.notes)]
     for block in shown.blocks:
         head = f"{block.head.text}  {block.badge.text if block.badge else ''}".rstrip()
-        parts.append("\n".join([head, *block_lines(block, 120)]))
+        parts.append("\n".join([head, *address_lines(block), *block_lines(block, 120)]))
     return "\n\n".join(parts) + "\n"

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..views.console import STYLES
-from .formats import block_lines
+from .formats import address_lines, block_lines
 from .layout import Cell, Page
 
 
@@ -20,10 +20,15 @@ def show(out: Console, shown: Page) -> None:
         out.print()
         out.print(table)
         return
+    heading = None
     for block in shown.blocks:
         out.print()
-        out.print(Text.assemble((block.head.text, "bold"), "  ", _text(block.badge) if block.badge else ""))
-        for line in block_lines(block, min(out.width, 120)):
+        lines = block_lines(block, min(out.width, 120))
+        if (block.head, block.badge) != heading:  # rows about one run share a heading
+            heading = (block.head, block.badge)
+            lines = [*address_lines(block), *lines]
+            out.print(Text("  ").join([Text(block.head.text, "bold"), *([_text(block.badge)] if block.badge else [])]))
+        for line in lines:
             out.print(Text(line, "dim" if line.lstrip().startswith("http") else ""), soft_wrap=True)
 
 

@@ -1,3 +1,3 @@
-from tests.store.support import store, store_uri
+from tests.store.support import published, store, store_uri
 
-__all__ = ["store", "store_uri"]
+__all__ = ["published", "store", "store_uri"]

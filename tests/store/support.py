@@ -14,6 +14,7 @@ from mlflow_gradhealth import chunks
 from mlflow_gradhealth.records import RECORDS
 from mlflow_gradhealth.store import open_store
 from mlflow_gradhealth.store.tables import metadata
+from mlflow_gradhealth.views import publishing
 from tests import postgres
 
 VIEWS = [f"gradhealth_{name}" for name in ("runs", "steps", "parameters", "activations", "findings", "checkpoints")]
@@ -35,6 +36,19 @@ def store_uri(request, workspace, monkeypatch):
 @pytest.fixture
 def store(store_uri):
     return open_store(mlflow.get_tracking_uri())
+
+
+@pytest.fixture(autouse=True)
+def published(monkeypatch):
+    """The ids of the runs whose report was made. A blank page stands in, since drawing takes seconds."""
+
+    def publish(reader, verdict):
+        run_ids.append(verdict.run["run_id"])
+        reader.server.client.log_text(run_ids[-1], "", "gradhealth/report.html")
+
+    run_ids = []
+    monkeypatch.setattr(publishing, "publish", publish)
+    return run_ids
 
 
 def select(sql, **values):

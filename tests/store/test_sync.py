@@ -9,7 +9,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_gradhealth import chunks
 from mlflow_gradhealth.tracking.server import Server
-from mlflow_gradhealth.views import publishing
+from mlflow_gradhealth.views.publishing import publish
 from tests import postgres
 from tests.servers import free_port
 from tests.store.support import DAY, contents, everything, make_run, run_names, select, tables, training, upload
@@ -102,20 +102,34 @@ def test_a_mistake_is_one_line(arguments, cause):
     assert result.exit_code == 2 and cause in result.stderr and result.stderr.count("\n") == 1
 
 
-def test_a_run_whose_trainer_died_gets_its_tags_and_report(store):
+def test_a_run_whose_trainer_died_gets_its_tags_and_report(store, published):
     run_id = make_run("killed", ended=False, nan_at=15)
     assert "1 tagged anew" in gradhealth("sync").output
     assert tags(run_id) == ("critical", "non-finite")
-    assert "report.html" in Server().files(run_id, "gradhealth")
+    assert published == [run_id]
 
 
-def test_a_report_is_made_once_if_the_tags_were_right(monkeypatch):
+def test_that_report_tells_of_the_finding(monkeypatch):
+    monkeypatch.setattr("mlflow_gradhealth.views.publishing.publish", publish)  # the real one
+    run_id = make_run("killed", ended=False, nan_at=15)
+    gradhealth("sync")
+    assert "non-finite" in mlflow.artifacts.load_text(f"runs:/{run_id}/gradhealth/report.html")
+
+
+def test_a_report_is_made_once_if_the_tags_were_right(published):
     run_id = make_run("killed", ended=False, nan_at=15)
     Server().set_tags(run_id, {"gradhealth.status": "critical", "gradhealth.finding": "non-finite"})
-    published = spy(monkeypatch, publishing, "publish")
     for _ in range(2):
         assert "tagged" not in gradhealth("sync").output
-    assert len(published) == 1
+    assert published == [run_id]
+
+
+def test_one_sync_repairs_a_tag_before_later_runs_choose_their_baselines(store):
+    earlier, later = make_run("earlier", age=200), make_run("later", age=100)
+    Server().set_tags(earlier, {"gradhealth.status": "warning", "gradhealth.finding": "lr-regression"})
+    gradhealth("sync")
+    assert tags(earlier) == tags(later) == ("healthy", "none")
+    assert select("SELECT baselines FROM gradhealth_runs ORDER BY start_time") == [(None,), (earlier,)]
 
 
 def test_a_live_trainers_alarm_is_not_taken_back():
