@@ -9,6 +9,8 @@ from ..recording.session import Session
 # The module whose import we wait for, and our module with an `install(session)`.
 ADAPTERS = {
     "torch": ".pytorch",
+    "tensorflow": ".tensorflow",
+    "keras": ".keras",
 }
 
 

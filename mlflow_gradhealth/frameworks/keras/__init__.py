@@ -1,0 +1,27 @@
+"""Keras 3. The modules that import neither Keras nor a backend also serve plain TensorFlow."""
+
+import importlib
+
+from ...errors import warn_once
+from ...recording.session import Session
+
+_BACKENDS = {"tensorflow": "..tensorflow.keras_optimizers", "torch": ".on_torch"}
+
+
+def install(session: Session) -> None:
+    import keras
+
+    from . import saving, watching
+    from .loop import loop_of
+
+    backend = keras.config.backend()
+    if backend not in _BACKENDS:
+        message = f"Keras on {backend} is not recorded. Use the tensorflow or torch backend."
+        trainer = next(base for base in keras.Model.__mro__ if "make_train_function" in vars(base))
+        session.hooks.after(trainer, "make_train_function", lambda *_, **__: warn_once(message), "Keras")
+        session.watchers.append(lambda model, _: isinstance(model, keras.Layer))
+        return
+    loop = loop_of(session)
+    watching.install(loop)
+    importlib.import_module(_BACKENDS[backend], __name__).install(loop)
+    saving.install(loop)

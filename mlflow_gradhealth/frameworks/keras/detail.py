@@ -1,0 +1,130 @@
+"""The readings of a detail step: digests of parameters and activations, the layout, and events."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...config import Options
+from ...recording.digest import Digest, sample_limit
+from ...recording.readings import ActivationReading, LayerInfo, ParameterReading, WeightInfo
+from ...recording.stream import Stream
+from ...records import INPUT, Role, State
+from . import kinds
+from .forward import Arrays, Look, Point
+from .layout import Layout, Member
+
+
+class Detail:
+    def __init__(self, layout: Layout, options: Options, holders: Mapping[int, str], decay: Mapping[int, float]):
+        """`holders` has `this` or `other` for each variable that an optimizer is known to hold."""
+        self._layout, self._options, self._holders = layout, options, holders
+        self._limit = sample_limit(len(layout.members))
+        self._weights = [_info(m, holders.get(key, "none"), decay.get(key)) for key, m in layout.members.items()]
+        self._layers: list[LayerInfo] = []
+        self._events: list[dict[str, Any]] = []
+        self._unseen: list[str] = []
+        self._ordered = False  # the order of the layers was seen
+        self.parameters: dict[int, ParameterReading] = {}
+        self.activations: list[ActivationReading] = []
+
+    def wanted(self, include_frozen: bool) -> dict[int, Any]:
+        """The variables that get a row."""
+        return {
+            key: member.variable
+            for key, member in self._layout.members.items()
+            if self._options.wants(member.layer) and self._holders.get(key) != "other"
+            if include_frozen or member.variable.trainable or key in self._holders
+        }
+
+    def read_weights(self, arrays: Arrays, values: Mapping[int, Any]) -> None:
+        for key, value in values.items():
+            member = self._layout.members[key]
+            weight = arrays.digest(value, member.unit_axis, self._limit)
+            # Nobody asked for the gradient of a trainable variable that the step leaves out.
+            grad = State.UNAVAILABLE if member.variable.trainable else State.FROZEN
+            self.parameters[key] = ParameterReading(member.name, member.layer, weight, grad)
+
+    def read_gradients(self, arrays: Arrays, gradients: Mapping[int, Any]) -> None:
+        for key, value in gradients.items():
+            if reading := self.parameters.get(key):
+                axis = self._layout.members[key].unit_axis
+                reading.grad = State.NONE if value is None else arrays.digest(value, axis, self._limit)
+
+    def read_updates(self, arrays: Arrays) -> None:
+        moving = {k: r for k, r in self.parameters.items() if isinstance(r.weight, Digest) and r.grad != State.FROZEN}
+        values = arrays.read([self._layout.members[key].variable for key in moving])
+        for reading, value in zip(moving.values(), values, strict=True):
+            reading.after = arrays.sample(value, self._limit)
+
+    def moved(self) -> bool:
+        return any(
+            r.after is not None and isinstance(r.weight, Digest) and (r.after != r.weight.sample).any()
+            for r in self.parameters.values()
+        )
+
+    def read_layers(self, look: Look | None) -> None:
+        layout, look = self._layout, look or Look(opaque=True)
+        foreign = {m.layer for key, m in layout.members.items() if self._holders.get(key) == "other"}
+        best: dict[str, tuple[LayerInfo, Point]] = {}
+        for point in sorted(look.points, key=lambda point: point.number):
+            info = self._info(point)
+            if info and (info.layer not in best or (point.output and not best[info.layer][1].output)):
+                best[info.layer] = (info, point)
+        for name, (info, point) in best.items():
+            if point.output or not point.part:
+                self._layers.append(replace(info, ran=True))
+            if point.output and name not in foreign:
+                self.activations.append(ActivationReading(name, point.output, info.curve, point.grad))
+        reached = {r.layer for r in self.parameters.values() if isinstance(r.grad, Digest)}
+        idle = {info.layer: info for info in layout.layers.values() if info.layer not in best}
+        for member in layout.members.values():
+            if member.layer not in best and member.layer not in idle:
+                idle[member.layer] = LayerInfo(member.layer, "Variable")
+        for name, info in idle.items():
+            unknown = look.opaque or not best or info.kind == "Variable"
+            self._layers.append(replace(info, ran=True if name in reached else None if unknown else False))
+        self._ordered = bool(best)
+        self._unseen = look.unseen if self._options.log_activations else []
+        self._place_events(look)
+
+    def _info(self, point: Point) -> LayerInfo | None:
+        if point.part == INPUT:
+            mine = self._layout.has_root(point.owner) or point.owner in self._layout.layers
+            return LayerInfo(INPUT, "input", Role.INPUT) if mine else None
+        info = self._layout.layers.get(point.owner)
+        if info is None or not point.part:
+            return info
+        role = Role.ACTIVATION if point.curve else Role.OTHER
+        return LayerInfo(f"{info.layer}:{point.part}", point.part, role, point.curve)
+
+    def _place_events(self, look: Look) -> None:
+        points = sorted((point for point in look.points if not point.part), key=lambda point: point.number)
+        # Layers of other models, and those inside one that is recorded whole, have no name here.
+        for sighting in look.sightings:
+            before = [self._info(point) for point in points if point.number < sighting.number]
+            after = [self._info(point) for point in points if point.number >= sighting.number]
+            if points and not (any(after) or any(before[-1:])):
+                continue
+            layer = next((info.layer for info in reversed(before) if info), None)
+            following = next((info.layer for info in after if info), None)
+            event = {name: getattr(sighting, name) for name in ("kind", "operation", "value", "text")}
+            event |= {"layer": layer, "next_layer": following}
+            if event not in self._events:
+                self._events.append(event)
+
+    def tell(self, stream: Stream, step: int, first: bool) -> None:
+        stream.describe(step, self._layers if first or self._ordered else [], self._weights)
+        for event in self._events:
+            stream.note(step, **event)
+        for what in self._unseen:
+            stream.unseen(what)
+
+
+def _info(member: Member, holder: str, decay: float | None) -> WeightInfo:
+    variable = member.variable
+    dtype = str(getattr(variable.dtype, "name", variable.dtype)).removesuffix("_ref")
+    trainable = bool(variable.trainable) or holder == "this"
+    shape = kinds.shape(variable)
+    return WeightInfo(
+        member.name, member.layer, shape, dtype, member.fan_in, trainable, holder, member.registered, decay
+    )

@@ -1,0 +1,106 @@
+"""What Keras's layers and variables are, in the terms that the rules use. Classes go by name, to import nothing."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from ...records import Curve, Role
+
+_ROLES = {
+    Role.DENSE: {"Dense", "EinsumDense"},
+    Role.CONV: {"BaseConv", "BaseConvTranspose", "BaseDepthwiseConv", "BaseSeparableConv"},
+    Role.EMBEDDING: {"Embedding"},
+    Role.RECURRENT: {"RNN", "Bidirectional", "LSTMCell", "GRUCell", "SimpleRNNCell"},
+    Role.ATTENTION: {"MultiHeadAttention", "GroupedQueryAttention"},
+    Role.NORM: {"BatchNormalization", "LayerNormalization", "GroupNormalization", "RMSNormalization"},
+}
+_LEAKY = ("leaky_relu", "elu", "selu", "celu", "gelu", "silu", "swish", "mish", "hard_silu", "hard_swish")
+_CURVE_OF_FUNCTION = {
+    **dict.fromkeys(_LEAKY, Curve.LEAKY),
+    **{"relu": Curve.RELU, "relu6": Curve.RELU, "tanh": Curve.TANH, "sigmoid": Curve.SIGMOID},
+    **{"softmax": Curve.SOFTMAX, "softmax_v2": Curve.SOFTMAX},
+}
+_CURVE_OF_CLASS = {"LeakyReLU": Curve.LEAKY, "PReLU": Curve.LEAKY, "ELU": Curve.LEAKY, "Softmax": Curve.SOFTMAX}
+
+
+@lru_cache(maxsize=512)
+def lineage(kind: type) -> frozenset[str]:
+    """The names of the Keras classes that `kind` is or inherits from."""
+    return frozenset(base.__name__ for base in kind.__mro__ if str(base.__module__).startswith("keras."))
+
+
+def is_a(thing: object, name: str) -> bool:
+    kind: type = type(thing)
+    return name in lineage(kind)
+
+
+def raw(variable: Any) -> Any:
+    """The backend's variable behind a Keras one."""
+    return variable._value if is_a(variable, "Variable") else variable
+
+
+def key(variable: Any) -> int:
+    return id(raw(variable))
+
+
+def shape(variable: Any) -> tuple[int, ...]:
+    return tuple(int(size or 0) for size in variable.shape)
+
+
+def children(layer: Any) -> list[Any]:
+    return [child for child in layer._layers if not is_a(child, "InputLayer")]
+
+
+def is_whole(layer: Any) -> bool:
+    """Whether the layer is recorded as one, whatever it is made of."""
+    return is_a(layer, "TimeDistributed") or role(layer) != Role.OTHER or not children(layer)
+
+
+def curve(layer: Any) -> Curve | None:
+    if is_a(layer, "TimeDistributed"):
+        return curve(layer.layer)
+    if is_a(layer, "ReLU"):
+        return Curve.LEAKY if layer.negative_slope else Curve.RELU
+    if found := next((found for name, found in _CURVE_OF_CLASS.items() if is_a(layer, name)), None):
+        return found
+    if _named_role(layer) in (Role.DENSE, Role.CONV) or is_a(layer, "Activation") or is_a(layer, "SimpleRNN"):
+        return _CURVE_OF_FUNCTION.get(getattr(layer.activation, "__name__", ""))
+    return None
+
+
+def _named_role(layer: Any) -> Role | None:
+    return next((found for found, names in _ROLES.items() if any(is_a(layer, name) for name in names)), None)
+
+
+def role(layer: Any) -> Role:
+    if is_a(layer, "TimeDistributed"):
+        return role(layer.layer)
+    return _named_role(layer) or (Role.ACTIVATION if curve(layer) else Role.OTHER)
+
+
+def channels_first(layer: Any) -> bool | None:
+    """None for a layer that keeps the layout of its input."""
+    if layout := getattr(layer, "data_format", None):
+        return bool(layout == "channels_first")
+    return False if _named_role(layer) not in (None, Role.NORM) else None
+
+
+def weight_unit_axis(layer: Any, variable: Any) -> int:
+    if is_a(layer, "Embedding"):
+        return 0
+    return -2 if is_a(layer, "BaseConvTranspose") and len(variable.shape) > 2 else -1
+
+
+def fan_in(layer: Any, variable: Any) -> int | None:
+    sizes = shape(variable)
+    if len(sizes) < 2 or not all(sizes) or _named_role(layer) in (Role.EMBEDDING, Role.NORM):
+        return None
+    if is_a(layer, "PReLU") or (layer is not None and variable.name == "bias"):
+        return None
+    if is_a(layer, "EinsumDense") and variable.name == "kernel":
+        operands, _, result = layer.equation.partition("->")
+        letters = operands.partition(",")[2]
+        return math.prod(size for letter, size in zip(letters, sizes, strict=False) if letter not in result)
+    if is_a(layer, "BaseDepthwiseConv") or (layer is not None and variable.name == "depthwise_kernel"):
+        return math.prod(sizes[:-2])
+    return math.prod(sizes) // sizes[weight_unit_axis(layer, variable)]

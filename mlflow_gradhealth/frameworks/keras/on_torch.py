@@ -1,0 +1,169 @@
+"""Keras on PyTorch. Its train function is recorded here; a loop of the user's own is left to the PyTorch adapter."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from keras.src.backend.torch.trainer import Trainer
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.optimizers.loss_scale_optimizer import LossScaleOptimizer
+from keras.src.trainers.trainer import BaseTrainer
+
+from ...errors import guarded, warn_once
+from ...recording.digest import Digest
+from ...records import State
+from ..pytorch import tensors
+from . import forward, kinds, optimizers
+from .forward import Look, Trail
+from .loop import Loop
+from .trainee import Numbers, Step, Trainee
+
+_FEATURE = "Recording Keras on PyTorch"
+
+
+class TorchArrays:
+    def read(self, variables: Sequence[Any]) -> list[Any]:
+        return [kinds.raw(variable).detach().clone() for variable in variables]
+
+    def host(self, value: Any) -> np.ndarray:
+        return np.asarray((value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy())
+
+    def digest(self, value: Any, unit_axis: int, limit: int) -> Digest | State:
+        return tensors.digest(value, unit_axis, limit)
+
+    def sample(self, value: Any, limit: int) -> np.ndarray:
+        return tensors.sample(value, limit)
+
+
+def _usable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and any(True for _ in tensors.floating(value))
+
+
+class _PerThread(threading.local):
+    trail: Trail | None = None
+    loss: Any = None
+    lr: Any = None
+    applying = False
+    stepped: tuple[Trainee, ...] = ()
+
+
+class OnTorch:
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._thread = loop, _PerThread()
+        hooks = loop.session.hooks
+        hooks.after(Trainer, "make_train_function", self._made, _FEATURE)
+        for name in ("compute_loss", "_compute_loss"):
+            hooks.after(BaseTrainer, name, self._lost, _FEATURE)
+        for owner in (BaseOptimizer, LossScaleOptimizer):
+            hooks.wrap(owner, "apply", self._apply, _FEATURE)
+        hooks.after(BaseOptimizer, "_get_current_learning_rate", self._rate, _FEATURE)
+
+    def _made(self, _: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.jit_compile and not model.run_eagerly:
+            warn_once("Keras on PyTorch is not recorded with jit_compile=True.")
+            return
+        function = getattr(model.train_function, "unrecorded", model.train_function)
+
+        def train_function(*args: Any, **kwargs: Any) -> Any:
+            return self._train(function, *args, **kwargs) if self._loop.session.hooks.active else function(*args)
+
+        train_function.unrecorded = function  # type: ignore[attr-defined]
+        model.train_function = train_function
+
+    def _train(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread, shared = self._thread, self._loop.thread
+        thread.trail = trail = Trail(shared.depth)
+        shared.trails.append(trail)
+        try:
+            with self._loop.session.claim():
+                result = function(*args, **kwargs)
+        finally:
+            shared.trails.remove(trail)
+            stepped, thread.stepped, thread.trail, thread.loss = thread.stepped, (), None, None
+        for trainee in stepped:
+            self._loop.stepped(trainee)
+        return result
+
+    def _lost(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        if self._thread.trail and isinstance(loss, torch.Tensor):
+            self._thread.loss = loss.detach()
+
+    def _rate(self, rate: Any, *args: Any) -> None:
+        self._thread.lr = rate
+
+    def _apply(self, original: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None) -> Any:
+        thread = self._thread
+        if thread.trail is None or thread.applying or not len(grads):
+            return original(optimizer, grads, trainable_variables)
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+        begun = self._begin(optimizer, list(grads), trainable_variables or optimizer._trainable_variables)
+        thread.applying = True
+        try:
+            result = original(optimizer, grads, trainable_variables)
+        finally:
+            thread.applying = False
+        if begun:
+            self._finish(*begun)
+        return result
+
+    @guarded
+    def _begin(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> tuple[Any, ...] | None:
+        thread, arrays = self._thread, self._loop.arrays
+        if len(grads) != len(variables) or thread.trail is None:
+            return None
+        keys = [kinds.key(variable) for variable in variables]
+        trainee = self._loop.trainee(optimizer, keys)
+        with torch.no_grad():
+            grads, numbers = _measure(optimizer, grads, variables)
+        inputs, outputs = forward.edges(thread.trail, _usable)
+        numbers.loss = None if thread.loss is None else float(tensors.total(thread.loss))
+        numbers.input_non_finite, numbers.output_non_finite = _non_finite(inputs), _non_finite(outputs)
+        look = forward.look_at(thread.trail, _usable) if numbers.broken or trainee.plan().detail else None
+        thread.trail.calls.clear()
+        step = trainee.begin(arrays, variables, keys, look, broken=numbers.broken)
+        if step and step.detail:
+            grads = [grad if grad is None else grad.clone() for grad in grads]
+            wanted = self._loop.session.options.log_activations
+            look = look and look.digested(arrays, [point.tensor if wanted else None for point in look.points])
+        return (trainee, step, numbers, grads, look) if step else None
+
+    @guarded
+    def _finish(self, trainee: Trainee, step: Step, numbers: Numbers, grads: list[Any], look: Look | None) -> None:
+        rate = self._thread.lr
+        numbers.lr = None if rate is None else float(kinds.raw(rate))
+        trainee.finish(step, numbers, lambda: grads, look)
+        self._thread.stepped += (trainee,)
+
+
+def _measure(optimizer: Any, grads: list[Any], variables: list[Any]) -> tuple[list[Any], Numbers]:
+    """The gradients that the update will use, before clipping."""
+    numbers, count = Numbers(passes=1), optimizers.accumulation(optimizer)
+    if (scale := optimizers.loss_scale(optimizer)) is not None:
+        grads = [grad if grad is None else grad / kinds.raw(scale) for grad in grads]
+    if count > 1:
+        sums = [optimizers.accumulator(optimizer, variable) for variable in variables]
+        grads = [
+            g if g is None else (g + (0 if s is None else s.value)) / count for g, s in zip(grads, sums, strict=True)
+        ]
+        numbers.updates = (int(optimizers.inner(optimizer)._iterations.numpy()) + 1) % count == 0
+    present = [grad for grad in grads if grad is not None]
+    norms = iter(tensors.norms(present))
+    numbers.norms = [None if grad is None else float(next(norms)) for grad in grads]
+    numbers.skipped = optimizers.scales_loss(optimizer) and numbers.broken
+    numbers.after_clipping = optimizers.clipped_norm(optimizer, numbers.norms)
+    if limit := optimizers.inner(optimizer).clipvalue:
+        numbers.after_clipping = math.hypot(*map(float, tensors.norms([g.clamp(-limit, limit) for g in present])))
+    return grads, numbers
+
+
+def _non_finite(values: list[Any]) -> bool | None:
+    return not math.isfinite(sum(float(tensors.total(value)) for value in values)) if values else None
+
+
+def install(loop: Loop) -> None:
+    loop.arrays = TorchArrays()
+    OnTorch(loop)

@@ -1,0 +1,61 @@
+"""What a Keras optimizer does to gradients, whatever the backend. Other optimizers do none of it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import kinds
+
+
+def inner(optimizer: Any) -> Any:
+    return optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
+
+
+def scales_loss(optimizer: Any) -> bool:
+    """Whether it is the wrapper that skips non-finite steps."""
+    return kinds.is_a(optimizer, "LossScaleOptimizer")
+
+
+def loss_scale(optimizer: Any) -> Any:
+    """The factor that the optimizer takes out of its gradients: a number, a variable or None."""
+    if scales_loss(optimizer):
+        return optimizer.dynamic_scale if optimizer.built else optimizer.initial_scale
+    return getattr(optimizer, "loss_scale_factor", None)
+
+
+def accumulation(optimizer: Any) -> int:
+    return getattr(inner(optimizer), "gradient_accumulation_steps", None) or 1
+
+
+def accumulator(optimizer: Any, variable: Any) -> Any:
+    """The sum of the variable's gradients since the last update; None before the optimizer is built."""
+    optimizer = inner(optimizer)
+    return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)] if optimizer.built else None
+
+
+def updates_done(optimizer: Any) -> int:
+    return int(inner(optimizer)._iterations.numpy()) // accumulation(optimizer)
+
+
+def clips(optimizer: Any) -> bool:
+    return any(getattr(inner(optimizer), name, None) for name in ("clipnorm", "global_clipnorm", "clipvalue"))
+
+
+def clipped_norm(optimizer: Any, norms: Sequence[float | None]) -> float | None:
+    """The total norm of dense gradients after clipping by norm. None if the optimizer does not clip so."""
+    present = [norm for norm in norms if norm is not None]
+    if limit := getattr(inner(optimizer), "clipnorm", None):
+        return math.hypot(*(min(norm, limit) for norm in present)) if math.isfinite(sum(present)) else math.nan
+    if limit := getattr(inner(optimizer), "global_clipnorm", None):
+        return float(min(math.hypot(*present), limit)) if math.isfinite(sum(present)) else math.nan
+    return None
+
+
+def weight_decay(optimizer: Any, variables: Mapping[int, Any]) -> dict[int, float]:
+    optimizer = inner(optimizer)
+    if not kinds.is_a(optimizer, "BaseOptimizer"):
+        return {}
+    if not isinstance(decay := optimizer.weight_decay or 0.0, (int, float)):
+        return {}
+    spared = getattr(optimizer, "_is_excluded_from_weight_decay", lambda _: False)
+    return {key: 0.0 if not decay or spared(variable) else float(decay) for key, variable in variables.items()}

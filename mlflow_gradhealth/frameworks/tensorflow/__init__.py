@@ -1,0 +1,21 @@
+"""TensorFlow. Nothing is added to the user's graphs, models or optimizers.
+
+An eager step is read as it runs. Of a traced one we only take notes; when it is called, a copy that also returns
+its gradients runs in its place (`programs`). A v1 graph is asked for more fetches.
+"""
+
+from ...recording.session import Session
+
+
+def install(session: Session) -> None:
+    import tensorflow as tf
+
+    from ..keras.loop import loop_of
+    from . import programs, saving, tapes, v1
+
+    loop = loop_of(session)
+    tapes.install(loop)
+    programs.install(loop)
+    v1.install(loop)
+    saving.install(loop)
+    session.watchers.append(lambda model, _: isinstance(model, tf.Module) and loop.watch(model))

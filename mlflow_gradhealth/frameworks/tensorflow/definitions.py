@@ -1,0 +1,204 @@
+"""Edits copies of traced functions. Working on the definition, not the Python, runs none of the user's code again."""
+
+import uuid
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import function_pb2
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_def_registry
+
+from .notes import Site
+
+XLA = "_XlaMustCompile"
+# Stateful operations that change nothing, and those that are as harmless as the functions that they call.
+_READING = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "LookupTableFindV2", "Assert"}
+_CALLING = {"StatefulPartitionedCall", "While", "If", "Case"}
+
+
+class Library:
+    """The functions that we have added to the runtime. They are removed when this is collected."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Any] = {}
+        self._added: list[str] = []
+        self._harmless: dict[str, bool] = {}
+        weakref.finalize(self, _remove, self._added).atexit = False
+
+    def get(self, name: str) -> Any:
+        if name not in self._known:
+            self._known[name] = context.context().get_function_def(name)
+        return self._known[name]
+
+    def add(self, definition: Any) -> str:
+        name = definition.signature.name = f"{definition.signature.name}_gradhealth_{uuid.uuid4().hex[:8]}"
+        context.context().add_function_def(definition)
+        self._added.append(name)
+        return str(name)
+
+    def harmless(self, node: Any) -> bool:
+        """Whether running it once more changes no state, draws no random number and calls no Python."""
+        known = op_def_registry.get(node.op)
+        if known is None or node.op == "PyFuncStateless":
+            return False
+        if known.is_stateful and node.op not in _READING and node.op not in _CALLING:
+            return False
+        for name in (attribute.name for attribute in _functions(node)):
+            if name not in self._harmless:
+                self._harmless[name] = all(map(self.harmless, self.get(name).node_def))
+            if not self._harmless[name]:
+                return False
+        return True
+
+
+def _remove(names: list[str]) -> None:
+    for name in names:
+        if context.context().has_function(name):
+            context.context().remove_function(name)
+
+
+def _functions(node: Any) -> Iterator[Any]:
+    for value in list(node.attr.values()):
+        yield from [value.func] if value.HasField("func") else value.list.func
+
+
+def callees(definition: Any) -> set[str]:
+    return {function.name for node in definition.node_def for function in _functions(node)}
+
+
+def compiled(definition: Any) -> bool:
+    return bool(XLA in definition.attr and definition.attr[XLA].b)
+
+
+def copy(definition: Any, renamed: Mapping[str, str]) -> Any:
+    """The same function, calling others in place of `renamed`."""
+    result = function_pb2.FunctionDef()
+    result.CopyFrom(definition)
+    for node in result.node_def if renamed else ():
+        for function in _functions(node):
+            if function.name in renamed:
+                function.name = renamed[function.name]
+                node.attr.pop(XLA, None)  # what stands in for a compiled function calls it, and is not compiled
+    return result
+
+
+class Source:
+    """A definition, with the graph that it was made from."""
+
+    def __init__(self, definition: Any, graph: Any) -> None:
+        self.definition, self.graph = definition, graph
+        arguments = zip(graph.inputs, definition.signature.input_arg, strict=False)
+        self._arguments = {tensor.op: argument.name for tensor, argument in arguments}
+        # The definition lists the operations in order, and renames some.
+        body = [op for op in graph.get_operations() if op not in self._arguments]
+        self._nodes = dict(zip(body, definition.node_def, strict=False))
+        if any(op.type != node.op for op, node in self._nodes.items()):
+            raise ValueError(f"{definition.signature.name} does not match its graph")
+
+    def name(self, tensor: Any) -> str:
+        op, index = tensor.op, tensor.value_index
+        if op in self._arguments:
+            return str(self._arguments[op])
+        node = self._nodes[op]
+        for output in op.op_def.output_arg:
+            count = node.attr[output.number_attr].i if output.number_attr else 1
+            count = len(node.attr[output.type_list_attr].list.type) if output.type_list_attr else count
+            if index < count:
+                return f"{node.name}:{output.name}:{index}"
+            index -= count
+        raise ValueError(f"{tensor.name} is no result of {node.name}")
+
+    def with_summaries(self, sites: Sequence[Site]) -> Any:
+        """A copy that also returns the results of each site's summary."""
+        result = copy(self.definition, {})
+        nodes = {node.name: node for node in result.node_def}
+        for number, site in enumerate(sites):
+            given = [*site.tapped, *site.handles]
+            call = result.node_def.add(name=f"gradhealth_summary_{number}", op="StatefulPartitionedCall")
+            call.input.extend(map(self.name, given))
+            call.attr["f"].func.name = site.summary.name
+            call.attr["Tin"].list.type.extend(tensor.dtype.as_datatype_enum for tensor in given)
+            call.attr["Tout"].list.type.extend(tensor.dtype.as_datatype_enum for tensor in site.summary.outputs)
+            # It reads the optimizer's variables as they are just before the update.
+            users = {op for handle in site.handles if handle.dtype == tf.resource for op in handle.consumers()}
+            for op in sorted(users & self._nodes.keys(), key=lambda op: op._id):
+                if op.type != "ReadVariableOp" and op._id <= site.number:
+                    call.input.append(f"^{self._nodes[op].name}")
+                elif op.type != "ReadVariableOp":
+                    nodes[self._nodes[op].name].input.append(f"^{call.name}")
+            for index, tensor in enumerate(site.summary.outputs):
+                _add_output(result, f"{call.name}:output:{index}", tensor.dtype)
+        return result
+
+    def replay(self, tensors: Sequence[Any], library: Library, sizes: bool = False) -> tuple[Any, list[bool]]:
+        """A function of the same arguments that changes nothing, and gives those of `tensors` that it then can.
+
+        With `sizes`, it gives half the sum of the squares of each.
+        """
+        result = function_pb2.FunctionDef()
+        result.signature.name = self.definition.signature.name
+        result.signature.is_stateful = True
+        result.signature.input_arg.extend(self.definition.signature.input_arg)
+        for name, value in self.definition.attr.items():
+            result.attr[name].CopyFrom(value)
+        for index, value in self.definition.arg_attr.items():
+            result.arg_attr[index].CopyFrom(value)
+        nodes, fine = self._pure_nodes(library)
+        names = [self.name(tensor) for tensor in tensors]
+        names = [_result(nodes[_node(name)], name) if ":" in name else name for name in names]
+        reached = [":" not in name or _node(name) in fine for name in names]
+        stack = [_node(name) for name, good in zip(names, reached, strict=True) if good and ":" in name]
+        needed = set(stack)
+        while stack:
+            more = {_node(name) for name in nodes[stack.pop()].input if ":" in name} - needed
+            needed |= more
+            stack += more
+        result.node_def.extend(node for name, node in nodes.items() if name in needed)
+        for name, tensor, good in zip(names, tensors, reached, strict=True):
+            if good and sizes:
+                _add_output(result, _add_size(result, name, tensor.dtype), tf.float64)
+            elif good:
+                _add_output(result, name, tensor.dtype)
+        return result, reached
+
+    def _pure_nodes(self, library: Library) -> tuple[dict[str, Any], set[str]]:
+        """The nodes without their control inputs, and the names of those that depend on nothing harmful."""
+        nodes = {node.name: node for node in copy(self.definition, {}).node_def}
+        fine: set[str] = set()
+        for node in nodes.values():
+            earlier = [nodes[name[1:]] for name in node.input if name[1:] in nodes and name[0] == "^"]
+            node.input[:] = [_result(nodes[_node(n)], n) if ":" in n else n for n in node.input if n[0] != "^"]
+            # A seed that the step has advanced is read again as what was written.
+            writes = [other for other in earlier if other.op == "AssignVariableOp" and other.input[0] in node.input]
+            if node.op == "ReadVariableOp" and writes:
+                node.op, node.input[:] = "Identity", [writes[0].input[1]]
+                node.attr["T"].CopyFrom(node.attr["dtype"])
+                del node.attr["dtype"]
+            if all(_node(name) in fine for name in node.input if ":" in name) and library.harmless(node):
+                fine.add(node.name)
+        return nodes, fine
+
+
+def _node(tensor_name: str) -> str:
+    return tensor_name.partition(":")[0]
+
+
+def _result(node: Any, tensor_name: str) -> str:
+    """`tensor_name`, also after its node was turned from a read into an identity."""
+    return f"{node.name}:output:0" if node.op == "Identity" else tensor_name
+
+
+def _add_output(definition: Any, tensor_name: str, dtype: Any) -> None:
+    name = f"gradhealth_{len(definition.signature.output_arg)}"
+    definition.signature.output_arg.add(name=name, type=dtype.as_datatype_enum)
+    definition.ret[name] = tensor_name
+
+
+def _add_size(definition: Any, tensor_name: str, dtype: Any) -> str:
+    cast = definition.node_def.add(name=f"gradhealth_cast_{len(definition.node_def)}", op="Cast", input=[tensor_name])
+    cast.attr["SrcT"].type, cast.attr["DstT"].type = dtype.as_datatype_enum, tf.float64.as_datatype_enum
+    size = definition.node_def.add(name=f"{cast.name}_size", op="L2Loss", input=[f"{cast.name}:y:0"])
+    size.attr["T"].type = tf.float64.as_datatype_enum
+    return f"{size.name}:output:0"

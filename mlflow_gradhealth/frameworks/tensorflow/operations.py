@@ -1,0 +1,207 @@
+"""The operations of a forward pass, the same for eager code and for graphs, and what can be read from them."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...records import INPUT, Curve, Event, Role
+from ..keras.forward import Group, Look, Point, Sighting
+
+PASSES = {"Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Cast", "StridedSlice", "EnsureShape"}
+READS = {"ReadVariableOp", "ResourceGather"}
+CUTS = {"StopGradient", "ZerosLike", "OnesLike", "Floor", "Ceil", "Round", "Rint"}
+_SELECTIONS = {"Max", "Min", "TopKV2"}
+_SOFTMAX_LOSSES = {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "LogSoftmax"}
+_ADDS = {"Add", "AddV2", "BiasAdd"}
+_CURVES = {"Relu": Curve.RELU, "Relu6": Curve.RELU, "Tanh": Curve.TANH, "Sigmoid": Curve.SIGMOID}
+_CURVES |= dict.fromkeys(("LeakyRelu", "Elu", "Selu"), Curve.LEAKY) | {"Softmax": Curve.SOFTMAX}
+_ROLES = dict.fromkeys(("MatMul", "BatchMatMulV2", "Einsum"), Role.DENSE)
+_ROLES |= dict.fromkeys(("Conv2D", "Conv3D", "Conv", "DepthwiseConv2dNative", "Conv2DBackpropInput"), Role.CONV)
+_ROLES |= dict.fromkeys(("GatherV2", "ResourceGather"), Role.EMBEDDING)
+_MAX_SIGHTINGS = 8
+
+
+class Op(NamedTuple):
+    number: int
+    type: str
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    scope: str = ""
+
+    @property
+    def name(self) -> str:
+        """`LogSoftmax` as `log_softmax`."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"V\d$", "", self.type)).lower()
+
+
+def behind(tensors: Iterable[Any]) -> list[Op]:
+    """The operations of a graph that these tensors are computed from, in forward order."""
+    stack = [tensor.op for tensor in tensors]
+    found = set(stack)
+    while stack:
+        for tensor in stack.pop().inputs:
+            if tensor.op not in found:
+                found.add(tensor.op)
+                stack.append(tensor.op)
+    ops = (Op(op._id, op.type, list(op.inputs), op.outputs, op.name.rpartition("/")[0]) for op in found)
+    return sorted(ops, key=lambda op: op.number)
+
+
+def differentiable(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex or tensor.dtype.name in ("resource", "variant"))
+
+
+class Flow:
+    """How the variables lead to the targets."""
+
+    def __init__(self, ops: Sequence[Op], targets: Sequence[Any], variables: Mapping[int, int]) -> None:
+        """`variables` gives the key of a variable by the id of a tensor that is its handle or its value."""
+        self.ops, self.targets = ops, targets
+        self.producers = {id(tensor): op for op in ops for tensor in op.outputs}
+        self._variables = variables
+        self._fed = set(variables)
+        for op in ops:
+            if op.type not in CUTS and any(id(tensor) in self._fed for tensor in op.inputs):
+                self._fed.update(id(tensor) for tensor in op.outputs if differentiable(tensor))
+        self._used = {id(target) for target in targets}
+        self.path: list[Op] = []  # what the gradient goes through
+        for op in reversed(ops):
+            if any(self.carries(tensor) for tensor in op.outputs):
+                self.path.append(op)
+                self._used.update(map(id, op.inputs))
+        self.path.reverse()
+
+    def carries(self, tensor: Any) -> bool:
+        return id(tensor) in self._fed and id(tensor) in self._used
+
+    def intermediates(self) -> list[Any]:
+        """The dense results on the path, targets aside."""
+        made = [tensor for op in self.path if op.type != "ReadVariableOp" for tensor in op.outputs]
+        made = [tensor for tensor in made if tensor.dtype.is_floating and self.carries(tensor)]
+        return [tensor for tensor in made if not any(tensor is target for target in self.targets)]
+
+    def source(self, tensor: Any, through: Iterable[str] = PASSES) -> Op | None:
+        """The operation that made the values of `tensor`."""
+        op = self.producers.get(id(tensor))
+        while op is not None and op.type in through and op.inputs:
+            op = self.producers.get(id(op.inputs[0]))
+        return op
+
+    def _variable(self, tensor: Any) -> int | None:
+        while id(tensor) not in self._variables:
+            op = self.producers.get(id(tensor))
+            if op is None or not op.inputs or op.type not in (*PASSES, "ReadVariableOp") or op.type == "StridedSlice":
+                return None
+            tensor = op.inputs[0]
+        return self._variables[id(tensor)]
+
+    def add_bare_layers(self, look: Look, bare: set[int], usable: Callable[[Any], bool]) -> None:
+        """Find the layers that the variables `bare` make up, and the activation functions that follow them."""
+        left, open_ends = set(bare), dict[int, tuple[Group, Point]]()
+        for op in self.ops:
+            if not op.outputs or op.type == "ReadVariableOp":
+                continue
+            owned = [self._variable(tensor) for tensor in op.inputs]
+            keys = [key for key in dict.fromkeys(owned) if key in left]
+            others = [tensor for tensor, key in zip(op.inputs, owned, strict=True) if key is None]
+            earlier = next((open_ends[id(tensor)] for tensor in others if id(tensor) in open_ends), None)
+            result = op.outputs[0] if usable(op.outputs[0]) and len(op.outputs[0].shape) else None
+            if op.type in PASSES:
+                open_ends |= {id(op.outputs[0]): earlier} if earlier else {}
+            elif earlier and keys and op.type in _ADDS:
+                group, point = open_ends[id(op.outputs[0])] = earlier
+                group.keys.extend(keys)
+                point.tensor, point.number = result, op.number
+                left -= set(keys)
+            elif keys and (op.type in _ROLES or any(map(usable, others))):
+                group = Group(keys, op.name, _ROLES.get(op.type, Role.OTHER), op.scope)
+                given = next(filter(usable, others), None)
+                if not look.points and given is not None and id(given) not in self._fed and len(given.shape):
+                    look.points.append(Point(keys[0], 0, given, INPUT))
+                look.groups.append(group)
+                look.points.append(Point(keys[0], op.number, result))
+                open_ends[id(op.outputs[0])] = (group, look.points[-1])
+                left -= set(keys)
+            elif earlier and op.type in _CURVES:
+                look.points.append(Point(earlier[1].owner, op.number, result, op.name, _CURVES[op.type]))
+
+    def evident(self) -> list[Sighting]:
+        """What the operations give away without being run."""
+        found = [sighting for op in self.ops for sighting in self._squashings(op)]
+        for op in self.path:
+            if op.type in _SELECTIONS and (share := _share(op)) < 1:
+                found.append(Sighting(Event.SELECTION, op.name, op.number, share))
+        return _few(found)
+
+    def _squashings(self, op: Op) -> Iterator[Sighting]:
+        if op.type in ("Softmax", "LogSoftmax") and op.outputs[0].shape.rank and op.outputs[0].shape[-1] == 1:
+            yield Sighting(Event.ONE_UNIT_SOFTMAX, op.name, op.number)
+        logits, loss = (op.inputs[0], "softmax_cross_entropy_with_logits") if op.type in _SOFTMAX_LOSSES else (None, "")
+        # The sigmoid loss is no single operation: it takes log1p(exp(where(x >= 0, -x, x))).
+        if op.type == "Log1p" and (exp := self.source(op.inputs[0])) and exp.type == "Exp":
+            choice = self.source(exp.inputs[0])
+            if choice and choice.type in ("Select", "SelectV2"):
+                logits, loss = choice.inputs[2], "sigmoid_cross_entropy_with_logits"
+        if logits is not None and (source := self.source(logits)) and source.type in ("Softmax", "Sigmoid"):
+            yield Sighting(Event.SQUASHED, source.name, source.number, text=loss)
+
+    def flat(self) -> list[Sighting]:
+        """Operations whose gradient is zero whatever they are given."""
+        return _few([Sighting(Event.ZERO_GRADIENT, op.name, op.number) for op in self.path if op.type == "Sign"])
+
+    def birth(self, size: Callable[[Any], float | None]) -> list[Sighting]:
+        """The operation that a non-finite target comes from. `size` is non-finite if a tensor is."""
+
+        def worst(tensors: Sequence[Any]) -> Any:
+            sizes = [(tensor, found) for tensor in tensors if (found := size(tensor)) is not None]
+            # An infinity beside a NaN may be a mere mask.
+            broken = sorted((pair for pair in sizes if not math.isfinite(pair[1])), key=lambda p: not math.isnan(p[1]))
+            return broken[0][0] if broken else None
+
+        tensor = worst(self.targets)
+        while tensor is not None and (op := self.producers.get(id(tensor))) is not None:
+            if op.type in (*READS, "Placeholder", "Const", "VariableV2"):
+                break
+            if (tensor := worst(op.inputs)) is None:
+                known = all(size(given) is not None for given in op.inputs if given.dtype.is_floating)
+                return [Sighting(Event.NON_FINITE_FORWARD, op.name, op.number)] if known else []
+        return []
+
+    def passage(self, gradient: Mapping[int, float]) -> list[Sighting]:
+        """Where the gradient dies or turns non-finite, given its norm by the id of each tensor. Last first."""
+        found, broken = [], False
+        for op in reversed(self.path):
+            taken = [1.0 if any(t is target for target in self.targets) else gradient.get(id(t)) for t in op.outputs]
+            incoming = sum(size for size in taken if size is not None)
+            given = [gradient[id(tensor)] for tensor in op.inputs if id(tensor) in gradient]
+            if not given or not math.isfinite(incoming) or op.type in PASSES - {"Cast"}:
+                continue
+            if not math.isfinite(sum(given)):
+                # A tensor's gradient is a sum, so the blame lies with this operation only if no other uses it.
+                spoiled = [t for t in op.inputs if not math.isfinite(gradient.get(id(t), 0.0))]
+                if not broken and any(self._sole_user(op, tensor) for tensor in spoiled):
+                    found.append(Sighting(Event.NON_FINITE_BACKWARD, op.name, op.number))
+                    broken = True
+            elif incoming and not any(given):
+                found.append(Sighting(Event.ZERO_GRADIENT, op.name, op.number))
+        return _few(found)
+
+    def _sole_user(self, op: Op, tensor: Any) -> bool:
+        users = [other for other in self.path if any(given is tensor for given in other.inputs)]
+        harmless = {*PASSES, *_ADDS, "Sub", "Select", "SelectV2", "Maximum", "Minimum", "Neg", "ConcatV2"}
+        suspects = [other for other in users if other.type not in harmless]
+        return len(users) == 1 or (len(suspects) == 1 and suspects[0] is op)
+
+
+def _share(op: Op) -> float:
+    """Results over inputs, leaving out the dimensions that are unknown in both."""
+    given, made = op.inputs[0].shape, op.outputs[0].shape
+    if given.rank is None or made.rank is None or given.as_list().count(None) != made.as_list().count(None):
+        return 1.0
+    return math.prod(filter(None, made)) / math.prod(filter(None, given))
+
+
+def _few(sightings: Sequence[Sighting]) -> list[Sighting]:
+    kinds = dict.fromkeys(sighting.kind for sighting in sightings)
+    return [s for kind in kinds for s in [other for other in sightings if other.kind == kind][:_MAX_SIGHTINGS]]

@@ -1,0 +1,139 @@
+"""Runs our copy of a traced function in its place. The function itself, which may be saved or converted, is as it was."""
+
+import itertools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.ops import handle_data_util
+
+from ...errors import guarded, warn_once
+from ..keras.loop import Loop
+from . import definitions, tensors
+from .definitions import Library, Source
+from .nesting import Nest
+from .notes import Notes, notes_of
+from .stations import Station
+
+
+class Program:
+    """A function whose own updates return their numbers, and whose inner functions report theirs as they run."""
+
+    def __init__(self, function: Any, graphs: dict[str, Any]) -> None:
+        self._library, self._graphs = Library(), graphs
+        self._nests: list[Nest] = []
+        self._replaced: dict[tuple[str, bool], str | None] = {}
+        self._outputs = function.function_type.flat_outputs
+        name = function.name.decode()
+        definition, self._stations = self._edited(name, False)
+        self._name = self._library.add(definition).encode() if definition else None
+        self._count = len(self._outputs) + sum(station.results for station in self._stations)
+
+    def __bool__(self) -> bool:
+        return self._name is not None
+
+    def _edited(self, name: str, compiled: bool) -> tuple[Any, list[Station]]:
+        """The copy, or None if the function holds no update."""
+        definition, graph = self._library.get(name), self._graphs.get(name)
+        compiled = compiled or definitions.compiled(definition)
+        inner = {callee: self._inner(callee, compiled) for callee in definitions.callees(definition)}
+        renamed = {old: new for old, new in inner.items() if new}
+        sites = notes_of(graph).all_sites(graph) if graph else []
+        if renamed:
+            definition = definitions.copy(definition, renamed)
+        if not sites:
+            return definition if renamed else None, []
+        source = Source(definition, graph)
+        return source.with_summaries(sites), [Station(site, source, self._library) for site in sites]
+
+    def _inner(self, name: str, compiled: bool) -> str | None:
+        if (name, compiled) not in self._replaced:
+            definition, stations = self._edited(name, compiled)
+            replacement = None
+            if definition and compiled:
+                warn_once("an update in a loop or an inner tf.function of an XLA-compiled function is not recorded.")
+            elif stations:
+                self._nests.append(Nest(self._library.add(definition), definition, self._graphs[name], stations))
+                replacement = self._nests[-1].name
+            elif definition:
+                replacement = self._library.add(definition)
+            self._replaced[name, compiled] = replacement
+        return self._replaced[name, compiled]
+
+    def run(self, loop: Loop, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+        with tensors.untaped():
+            for nest in self._nests:
+                nest.open(loop)
+            visits = [station.begin(loop) for station in self._stations]
+            for station, visit in zip(self._stations, visits, strict=True):
+                if visit and visit.detail:
+                    station.peek(visit, arguments)
+            outputs = self._execute(function, arguments)
+            rest = iter(outputs[len(self._outputs) :])
+            for station, visit in zip(self._stations, visits, strict=True):
+                results = list(itertools.islice(rest, station.results))
+                if visit:
+                    station.finish(visit, results, arguments)
+        stepped = [visit.trainee for visit in visits if visit and visit.step]
+        for trainee in stepped + [trainee for nest in self._nests for trainee in nest.close()]:
+            guarded(loop.stepped)(trainee)
+        return outputs[: len(self._outputs)]
+
+    def _execute(self, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+        try:
+            outputs = context.context().call_function(self._name, list(arguments), self._count) or []
+        except Exception as error:
+            # As TensorFlow does: say which line of the user's code made the operation that failed.
+            alias = SimpleNamespace(name=self._name, children=function.children)
+            alias.graph_debug_info = function.graph_debug_info
+            atomic_function.InterpolateRuntimeError(alias).__exit__(type(error), error, None)
+            raise
+        for output, kind in zip(outputs, self._outputs, strict=False):
+            if handle_data := kind.dtype._handle_data:
+                handle_data_util.set_handle_data(output, handle_data.shape_inference)
+        return outputs
+
+
+def noted_graphs(function: Any) -> dict[str, Any]:
+    """By name, the graphs of this function and of those that it calls in which we saw a backward pass or an update."""
+    graphs, stack, seen = {}, [function], set()
+    while stack:
+        one = stack.pop()
+        if one.name not in seen:
+            seen.add(one.name)
+            stack += one.children
+            noted = getattr(one._cached_graph, "_gradhealth", None)
+            if noted and (noted.sites or noted.passes):
+                graphs[one.name.decode()] = one._cached_graph
+    return graphs
+
+
+@guarded
+def _program(function: Any, notes: Notes) -> Program | None:
+    notes.programs[function.name] = None  # also if what follows fails
+    graphs = noted_graphs(function)
+    if graphs and not function.call_options.control_captures:
+        notes.programs[function.name] = Program(function, graphs) or None
+    elif function.call_options.is_stateful and _trains(function.cached_definition):
+        warn_once("a training step that was traced before autolog() is not recorded. Call autolog() earlier.")
+    program: Program | None = notes.programs[function.name]
+    return program
+
+
+def _trains(definition: Any) -> bool:
+    updates = any(node.op.startswith(("AssignSubVariableOp", "ResourceApply")) for node in definition.node_def)
+    return updates and any(node.name.startswith("gradient_tape/") for node in definition.node_def)
+
+
+def install(loop: Loop) -> None:
+    def call(original: Any, function: Any, /, *arguments: Any) -> Any:
+        graph = function._cached_graph
+        if graph is None or not context.executing_eagerly():
+            return original(function, *arguments)
+        notes = notes_of(graph)
+        program = notes.programs[function.name] if function.name in notes.programs else _program(function, notes)
+        return program.run(loop, function, arguments) if program else original(function, *arguments)
+
+    loop.session.hooks.wrap(atomic_function.AtomicFunction, "call_flat", call, "Recording inside tf.function")

@@ -1,0 +1,175 @@
+"""Records the steps that one update in a traced function makes."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from ...errors import guarded
+from ...recording.recording import Recording
+from ..keras import kinds, optimizers
+from ..keras.forward import Look, Sighting
+from ..keras.loop import Loop
+from ..keras.trainee import Numbers, Step, Trainee
+from . import summary, tensors
+from .definitions import Library, Source
+from .notes import Site
+from .tensors import ARRAYS
+
+IMPURE = "activations that depend on raw `tf.random`, on Python code or on an iterator read inside the step"
+_INQUIRIES = 4  # of a step that stays broken
+
+
+@dataclass(slots=True)
+class Visit:
+    """One run of the update."""
+
+    loop: Loop
+    trainee: Trainee
+    step: Step | None  # None for a backward pass that an optimizer elsewhere will apply
+    detail: bool
+    look: Look | None = None
+
+
+class Station:
+    def __init__(self, site: Site, source: Source, library: Library) -> None:
+        self.site, self._source, self._library = site, source, library
+        self.results = len(site.summary.outputs)
+        self._known: weakref.ref[Trainee] | None = None
+        self._forward: tuple[str | None, list[Any]] | None = None
+        self._backward: tuple[str, list[int], int] | None = None
+        self._inquiries = 0
+
+    def trainee(self, loop: Loop) -> tuple[Trainee, bool]:
+        """Who the gradients go to, and whether they are applied here."""
+        site = self.site
+        optimizer = site.optimizer and site.optimizer()
+        if optimizer is None:
+            owner = loop.owner(site.keys)
+            return owner or loop.unstepped(site.keys), owner is None
+        trainee = loop.trainee(optimizer)
+        if self._known is None or self._known() is not trainee:
+            self._known = weakref.ref(loop.trainee(optimizer, site.keys))
+        return trainee, True
+
+    @guarded
+    def begin(self, loop: Loop, recording: Recording | None = None) -> Visit | None:
+        site, (trainee, here) = self.site, self.trainee(loop)
+        if not here:
+            return Visit(loop, trainee, None, trainee.plan().detail)
+        look = site.first.look if site.first else loop.waiting_look(site.keys)
+        step = trainee.begin(ARRAYS, site.variables, site.keys, look, recording)
+        return Visit(loop, trainee, step, bool(step.detail)) if step else None
+
+    def forward(self) -> tuple[str | None, list[Any]]:
+        """The name of a function that gives the activations, and the tensors that it gives."""
+        if self._forward is None:
+            points = self.site.first.look.points if self.site.first else []
+            wanted = [point.tensor for point in points if point.tensor is not None]
+            definition, reached = self._source.replay(wanted, self._library)
+            given = [tensor for tensor, good in zip(wanted, reached, strict=True) if good]
+            self._forward = (self._library.add(definition) if given else None, given)
+        return self._forward
+
+    @guarded
+    def peek(self, visit: Visit, arguments: Sequence[Any]) -> None:
+        """Run the forward pass on the step's own batch, weights and seeds."""
+        if visit.loop.session.options.log_activations:
+            name, given = self.forward()
+            self.see(visit, _call(name, arguments, len(given)) if name else [])
+
+    @guarded
+    def see(self, visit: Visit, values: Sequence[Any]) -> None:
+        if first := self.site.first:
+            given = self.forward()[1]
+            found = dict(zip(map(id, given), values, strict=False))
+            visit.look = first.look.digested(ARRAYS, [found.get(id(point.tensor)) for point in first.look.points])
+            if len(given) < sum(point.tensor is not None for point in first.look.points):
+                visit.look.unseen.append(IMPURE)
+
+    @guarded
+    def finish(self, visit: Visit, results: Sequence[Any], arguments: Sequence[Any] | None = None) -> None:
+        """`arguments` are those of the function, if it can be replayed now."""
+        site, step, loop = self.site, visit.step, visit.loop
+        optimizer = site.optimizer and site.optimizer()
+        waits = visit.detail or step is None or step.weights or optimizers.accumulation(optimizer) > 1
+        if step and step.stream and site.passes and not waits and not tensors.on_host(results[0]):
+            visit.trainee.finish_later(step, partial(self._numbers, optimizer, results[:1]))
+            return
+        numbers = self._numbers(optimizer, results)
+        if step and step.stream and step.weights and not step.detail and numbers.broken and not step.stream.broken:
+            visit.trainee.open_detail(step)
+            if arguments is not None:
+                self.peek(visit, self._rewound(step, arguments))
+        look = visit.look
+        if look is None and site.first and (visit.detail or (step and step.detail)):
+            look = site.first.look.digested(ARRAYS, [None] * len(site.first.look.points))
+        if step is None or site.optimizer is None:
+            loop.add_pass(site.keys, numbers, look)
+        if step is None:
+            return
+        if look and site.first:
+            look.sightings += self._inquire(step, numbers, arguments)
+        elif not site.passes:
+            look = loop.take_passes(site.keys, numbers)
+            numbers.passes = 0 if site.constant else numbers.passes
+        if site.repeated and step.stream:
+            step.stream.unseen("weights between the updates that one call of a tf.function makes outside a loop")
+        visit.trainee.finish(step, numbers, partial(site.gradients, results), look, updated=not site.repeated)
+
+    def _numbers(self, optimizer: Any, results: Sequence[Any]) -> Numbers:
+        site, vector = self.site, results[0]
+        gradients = cache(partial(site.gradients, results)) if len(results) > 1 else None
+        vector = vector if isinstance(vector, np.ndarray) else vector._numpy()
+        numbers = summary.read(optimizer, vector, site.names, site.present, gradients)
+        numbers.passes = sum(one.replica == 0 for one in site.passes) or None
+        return numbers
+
+    def _inquire(self, step: Step, numbers: Numbers, arguments: Sequence[Any] | None) -> list[Sighting]:
+        """Where a gradient died or a NaN was born. Only then is the backward pass replayed, on copies."""
+        assert self.site.first
+        first = self.site.first
+        born = numbers.broken and not (step.stream and step.stream.broken)
+        if not born and not (step.plan.probe and 0 in numbers.norms):
+            return []
+        self._inquiries += not born
+        possible = arguments is not None and step.weights and len(self.site.replicas) == 1
+        if not possible or arguments is None or (self._inquiries > _INQUIRIES and not born):
+            return [] if born else first.flow.flat()
+        if self._backward is None:
+            made = [tensor for op in first.flow.ops for tensor in op.outputs if tensor.dtype.is_floating]
+            wanted = [*made, *(gradient for _, gradient in first.through)]
+            definition, reached = self._source.replay(wanted, self._library, sizes=True)
+            subjects = zip([*made, *(tensor for tensor, _ in first.through)], reached, strict=True)
+            ids = [id(tensor) for tensor, good in subjects if good]
+            self._backward = (self._library.add(definition), ids, sum(reached[: len(made)]))
+        name, ids, count = self._backward
+        sizes = [float(size) for size in _call(name, self._rewound(step, arguments), len(ids))] if ids else []
+        values = dict(zip(ids[:count], sizes[:count], strict=False))
+        gradients = dict(zip(ids[count:], sizes[count:], strict=False))
+        birth = first.flow.birth(lambda tensor: values.get(id(tensor)))
+        return birth or (first.flow.passage(gradients) if gradients else first.flow.flat())
+
+    def _rewound(self, step: Step, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments, with new variables that hold the weights as they were before the update."""
+        kept = {id(kinds.raw(variable).handle): value for variable, value in (step.weights or {}).values()}
+        return [_holding(kept[id(argument)]) if id(argument) in kept else argument for argument in arguments]
+
+
+def _holding(value: Any) -> Any:
+    with tf.device(value.device):
+        handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name())
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle
+
+
+def _call(name: str, arguments: Sequence[Any], results: int) -> Sequence[Any]:
+    try:
+        return context.context().call_function(name.encode(), list(arguments), results) or []
+    except tf.errors.OpError:  # a bad batch, or no memory to spare: the step itself says so if it matters
+        return []

@@ -1,0 +1,298 @@
+"""Follows `GradientTape`: what ran while it recorded, and what it was asked for."""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
+
+from ...errors import guarded
+from ...records import State
+from ..keras import forward, kinds
+from ..keras.forward import LOGITS, Look, Trail
+from ..keras.loop import Loop
+from ..keras.trainee import Numbers
+from . import notes, operations, tensors
+from .notes import Traced, notes_of
+from .operations import Flow, Op
+from .tensors import ARRAYS
+
+_FEATURE = "Seeing the loss and activations in TensorFlow"
+_MAX_OPERATIONS = 50_000
+_KEPT_ENTRIES = 1 << 26  # of gradients at intermediate results, which a tape would otherwise free as it goes
+_STRANGER_TAPES = 8  # tapes followed closely before any is seen to train
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+
+class _PerThread(threading.local):
+    unscaled: tuple[Any, Any] = (None, None)  # the last scaled loss, and the plain one
+    last: tuple[Numbers, list[Any]] | None = None  # the last eager pass, until it is clipped or applied
+    muted = False  # the operations that run are not those of a forward pass
+
+
+thread = _PerThread()
+
+
+class _Watch:
+    """One tape."""
+
+    def __init__(self, depth: int, closely: bool) -> None:
+        self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        self.ops: list[Op] | None = [] if closely and self.graph is None else None
+        ops, graph = self.ops, self.graph
+        self.trail = Trail(depth, (lambda: graph.version) if graph else partial(len, () if ops is None else ops))
+
+    def note(
+        self, kind: str | bytes, inputs: Any, _: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> None:
+        ops = self.ops
+        if graph is None and ops is not None and len(ops) < _MAX_OPERATIONS and not thread.muted:
+            given = [value for value in inputs or () if isinstance(value, tf.Tensor)]
+            ops.append(Op(len(ops) + 1, tf.compat.as_str(kind), given, list(outputs or ())))
+
+    def usable(self, value: Any) -> bool:
+        if self.graph is None:
+            return tensors.floating(value)
+        return notes.symbolic(value, self.graph) and value.dtype.is_floating and value.shape.rank is not None
+
+
+@dataclass
+class _Request:
+    """One call of `gradient`."""
+
+    watch: _Watch
+    variables: dict[int, Any]  # by key
+    places: list[int]  # of those among the flattened sources
+    losses: list[Any]
+    look: Look | None = None
+    flow: Flow | None = None
+    probe: bool = False
+    extras: list[Any] = field(default_factory=list)  # tensors whose gradients the tape computes anyway
+
+
+class Tapes:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
+        self._budget = _STRANGER_TAPES
+        hooks = loop.session.hooks
+        hooks.after(tf.GradientTape, "_push_tape", self._pushed, _FEATURE)
+        hooks.after(tf.GradientTape, "_pop_tape", self._popped, _FEATURE)
+        hooks.wrap(tf.GradientTape, "gradient", self._gradient, _FEATURE)
+        hooks.on_remove(lambda: [self._popped(None, tape) for tape in list(self._watches)])
+        for name in ("clip_by_global_norm", "clip_by_norm", "clip_by_value"):
+            hooks.after(tf, name, _clipped, "Seeing gradients before they are clipped")
+
+    def _pushed(self, _: None, tape: Any) -> None:
+        if tape not in self._watches:
+            recent = [trainee for reference in self._loop.recent if (trainee := reference())]
+            closely = any(trainee.plan().detail for trainee in recent) if recent else self._budget > 0
+            self._budget -= 1
+            self._watches[tape] = _Watch(self._loop.thread.depth, closely)
+        watch = self._watches[tape]
+        self._loop.thread.trails.append(watch.trail)
+        if watch.ops is not None:
+            op_callbacks.add_op_callback(watch.note)
+
+    def _popped(self, _: None, tape: Any) -> None:
+        watch, trails = self._watches.get(tape), self._loop.thread.trails
+        if watch and watch.trail in trails:
+            trails.remove(watch.trail)
+            if watch.ops is not None:
+                op_callbacks.remove_op_callback(watch.note)
+
+    def _gradient(self, original: Any, tape: Any, /, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        weighted = (args[0] if args else kwargs.get("output_gradients")) is not None
+        request = self._before(tape, target, sources, weighted) if tape._tape is not None else None
+        zeros = str(args[1] if len(args) > 1 else kwargs.get("unconnected_gradients")).lower().endswith("zero")
+        extras = request.extras if request and not zeros else []
+        muted, thread.muted = thread.muted, True
+        try:
+            if extras:
+                result, through = original(tape, target, (sources, extras), *args, **kwargs)
+            else:
+                result, through = original(tape, target, sources, *args, **kwargs), []
+            if request:
+                self._after(request, result, list(zip(extras, through, strict=True)))
+        finally:
+            thread.muted = muted
+        if tape._tape is None:
+            self._watches.pop(tape, None)
+        return result
+
+    @guarded
+    def _before(self, tape: Any, target: Any, sources: Any, weighted: bool) -> _Request | None:
+        watch = self._watches.get(tape)
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        if watch is None or watch.graph is not graph or (graph and not graph.building_function):
+            return None
+        if graph is None and tf.distribute.has_strategy():
+            return None
+        flat = tf.nest.flatten(sources)
+        places = {kinds.key(v): at for at, v in enumerate(flat) if isinstance(kinds.raw(v), tf.Variable)}
+        usable = tensors.floating if graph is None else partial(notes.symbolic, graph=graph)
+        targets = [value for value in tf.nest.flatten(target) if isinstance(value, tf.Tensor) and usable(value)]
+        if not places or not targets:
+            return None
+        self._budget = _STRANGER_TAPES
+        scaled = notes_of(graph).unscaled if graph else {id(thread.unscaled[0]): thread.unscaled}
+        losses = [] if weighted else [scaled.get(id(value), (None, value))[1] for value in targets]
+        request = _Request(watch, {key: flat[at] for key, at in places.items()}, list(places.values()), losses)
+        if graph is None:
+            trainee = self._loop.owner(places) or self._loop.unstepped(places)
+            plan, request.probe = trainee.plan(), trainee.plan().probe
+            fresh = not (trainee.stream and trainee.stream.broken)
+            if not plan.detail and not (fresh and tensors.non_finite(losses)):
+                return request
+        self._look(request, targets)
+        return request
+
+    def _look(self, request: _Request, targets: list[Any]) -> None:
+        watch = request.watch
+        look = request.look = forward.look_at(watch.trail, watch.usable)
+        points = [point.tensor for point in look.points if isinstance(point.tensor, tf.Tensor)]
+        ops = operations.behind([*targets, *points]) if watch.graph else watch.ops
+        if not ops or len(ops) == _MAX_OPERATIONS:
+            look.opaque = True
+            return
+        look.opaque = any(op.type in _CALLS or op.type.startswith("__") for op in ops)
+        flow = request.flow = Flow(ops, targets, _variable_tensors(request.variables, ops, watch.graph))
+        inside = {kinds.key(weight) for root in look.roots for weight in root().weights}  # type: ignore[union-attr]
+        flow.add_bare_layers(look, request.variables.keys() - inside, watch.usable)
+        look.sightings = flow.evident()
+        request.extras = flow.intermediates()
+        if watch.graph is None and not (request.probe and _entries(request.extras) <= _KEPT_ENTRIES):
+            wanted = {id(point.tensor) for point in look.points} if self._loop.session.options.log_activations else ()
+            request.extras, request.probe = [tensor for tensor in request.extras if id(tensor) in wanted], False
+            request.extras = request.extras if _entries(request.extras) <= _KEPT_ENTRIES else []
+
+    @guarded
+    def _after(self, request: _Request, result: Any, through: list[tuple[Any, Any]]) -> None:
+        flat, watch = tf.nest.flatten(result), request.watch
+        gradients = dict(zip(request.variables, (flat[at] for at in request.places), strict=True))
+        inputs, outputs = forward.edges(watch.trail, watch.usable)
+        if not watch.trail.calls and request.look:
+            inputs = [point.tensor for point in request.look.points if point.number == 0]
+        if watch.graph is None:
+            with tensors.untaped():
+                self._ran(request, gradients, through, inputs, outputs)
+        elif request.look and (flow := request.flow):
+            # Keras's losses take the logits behind a softmax, which then is no part of the step.
+            outputs = [getattr(output, "_keras_logits", output) for output in outputs]
+            inputs = [
+                tensor for tensor in inputs if tensor.op.type == "Placeholder" or notes.safe_to_read(tensor, flow)
+            ]
+            outputs = [tensor for tensor in outputs if notes.safe_to_read(tensor, flow)]
+            through = [pair for pair in through if notes.symbolic(pair[1], watch.graph)]
+            edges = (request.losses, inputs, outputs)
+            traced = Traced(request.variables, gradients, *edges, request.look, flow, through, notes.replica_number())
+            notes_of(watch.graph).passes.append(traced)
+
+    def _ran(
+        self, request: _Request, gradients: dict[int, Any], through: list[Any], inputs: list[Any], outputs: list[Any]
+    ) -> None:
+        loop, keys = self._loop, list(gradients)
+        numbers = Numbers(passes=1)
+        if request.losses:
+            numbers.loss = sum(float(tensors.host(loss).sum(dtype=np.float64)) for loss in request.losses)
+        numbers.input_non_finite, numbers.output_non_finite = tensors.non_finite(inputs), tensors.non_finite(outputs)
+        look = self._digested(request, through, numbers) if request.look else None
+        loop.add_pass(keys, numbers, look)
+        thread.last = (numbers, list(gradients.values()))
+        if loop.owner(keys) is None:
+            self._unstepped(list(request.variables.values()), keys, list(gradients.values()), numbers, look)
+
+    def _digested(self, request: _Request, through: list[tuple[Any, Any]], numbers: Numbers) -> Look:
+        assert request.look
+        look, flow = request.look, request.flow
+        scale = 1.0
+        if request.losses and request.losses[0] is thread.unscaled[1]:
+            scaled, plain = (float(tensors.host(loss).sum()) for loss in thread.unscaled)
+            scale = scaled / plain if plain and math.isfinite(scaled / plain) else math.nan
+        norms = {id(tensor): tensors.norm(gradient) for tensor, gradient in through if gradient is not None}
+        logits = {point.owner for point in look.points if point.part == LOGITS}
+        for point in look.points:
+            if id(point.tensor) in norms and not math.isnan(scale):
+                point.grad = norms[id(point.tensor)] / scale
+            elif flow and through and not flow.carries(point.tensor) and point.number and point.owner not in logits:
+                point.grad = State.NONE
+        if flow and request.probe:
+            look.sightings += flow.passage(norms)
+        if flow and numbers.broken:
+            look.sightings += flow.birth(lambda tensor: tensors.norm(tensor) if tensors.floating(tensor) else None)
+        wanted = self._loop.session.options.log_activations
+        return look.digested(ARRAYS, [point.tensor if wanted else None for point in look.points])
+
+    def _unstepped(
+        self, variables: list[Any], keys: list[int], gradients: list[Any], of_pass: Numbers, look: Look | None
+    ) -> None:
+        """The update, if the script makes one by hand, comes between now and its next backward pass."""
+        loop = self._loop
+        trainee = loop.unstepped(keys)
+        shapes = map(kinds.shape, variables)
+        gradients = [
+            tensors.rows(g, shape) if isinstance(g, tf.IndexedSlices) else g
+            for g, shape in zip(gradients, shapes, strict=True)
+        ]
+        numbers = Numbers([None if gradient is None else tensors.norm(gradient) for gradient in gradients])
+        numbers.absorb(of_pass)
+        if step := trainee.begin(ARRAYS, variables, keys, look, broken=numbers.broken):
+            trainee.count_step(step)
+            kept = gradients if step.detail else []
+            loop.finish_later(keys, partial(trainee.finish, step, numbers, lambda: kept, look))
+            loop.stepped(trainee)
+
+
+def _entries(values: Sequence[Any]) -> int:
+    return sum(value.shape.num_elements() for value in values)
+
+
+def _variable_tensors(variables: dict[int, Any], ops: Sequence[Op], graph: Any) -> dict[int, int]:
+    """The keys of variables, by the ids of the tensors that stand for them."""
+    raws = {key: kinds.raw(variable) for key, variable in variables.items()}
+    handles = {id(part.handle): key for key, raw in raws.items() for part in getattr(raw, "_values", [raw])}
+    if graph is not None:
+        return {id(inner): handles[id(outer)] for outer, inner in graph.captures if id(outer) in handles}
+    # An operation that is handed a variable itself reads it out of our sight. Its value then comes from nowhere.
+    made = {id(tensor) for op in ops for tensor in op.outputs}
+    read = {handles.get(id(op.inputs[0])) for op in ops if op.type in operations.READS}
+    unread = [key for key in raws if key not in read]
+    strangers = [t for op in ops for t in op.inputs if id(t) not in made and tensors.floating(t)] if unread else []
+    for key, value in zip(unread, ARRAYS.read([raws[key] for key in unread]), strict=True):
+        for tensor in strangers:
+            same = tensor.shape == value.shape and id(tensor) not in handles
+            if same and np.array_equal(ARRAYS.sample(tensor, 64), ARRAYS.sample(value, 64), equal_nan=True):
+                handles[id(tensor)] = key
+                break
+    return handles
+
+
+def _clipped(_: Any, *args: Any, **kwargs: Any) -> None:
+    """If these are the gradients of the last backward pass, keep their norm."""
+    given = {id(value) for value in tf.nest.flatten(args[0] if args else kwargs.get("t_list", kwargs.get("t")))}
+    if not tf.executing_eagerly():
+        for one in notes_of(tf.compat.v1.get_default_graph()).passes[-2:]:
+            one.clipped |= any(id(gradient) in given for gradient in one.gradients.values() if gradient is not None)
+    elif thread.last and any(id(gradient) in given for gradient in thread.last[1] if gradient is not None):
+        (numbers, gradients), thread.last = thread.last, None
+        with tensors.untaped():
+            numbers.before_clipping = math.hypot(*(tensors.norm(g) for g in gradients if g is not None))
+
+
+def scaled(result: Any, _: Any, loss: Any) -> None:
+    """An optimizer has scaled a loss."""
+    if result is loss or not isinstance(loss, tf.Tensor):
+        return
+    if tf.executing_eagerly():
+        thread.unscaled = (result, loss)
+    else:
+        notes_of(tf.compat.v1.get_default_graph()).unscaled[id(result)] = (result, loss)
+
+
+install: Callable[[Loop], object] = Tapes

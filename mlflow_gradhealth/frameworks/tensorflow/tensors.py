@@ -1,0 +1,141 @@
+"""Reads tensors and variables without leaving a trace on a tape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.framework.ops import EagerTensor
+
+from ...recording.digest import Digest, sample_stride, vector_norm
+from ...records import State
+from ..keras import kinds
+
+SAFE_LOW, SAFE_HIGH = 1e-15, 1e18  # outside this range of norms, float32 squares vanish or overflow
+untaped = record.stop_recording
+
+
+class Rows(NamedTuple):
+    """A gradient that is zero outside some rows, each listed once."""
+
+    values: Any
+    indices: Any
+    shape: tuple[int, ...]
+
+
+def floating(value: Any) -> bool:
+    """Whether this is a dense floating-point tensor with values of its own, or such an array."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "f"
+    return isinstance(value, EagerTensor) and value.dtype.is_floating
+
+
+def on_host(value: Any) -> bool:
+    return not isinstance(value, EagerTensor) or "CPU" in value.backing_device
+
+
+def host(value: Any) -> np.ndarray:
+    """Real numbers of at least 32 bits. It may share memory with `value`."""
+    array = np.asarray(value._numpy() if isinstance(value, EagerTensor) else value)
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1)
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float32)
+
+
+def wide(tensor: Any) -> Any:
+    if tensor.dtype.is_complex:
+        return tf.abs(tensor)
+    return tensor if tensor.dtype in (tf.float32, tf.float64) else tf.cast(tensor, tf.float32)
+
+
+def rows(slices: Any, shape: Sequence[int]) -> Rows:
+    """Sums the slices that have the same index."""
+    if isinstance(slices.values, np.ndarray):
+        indices, places = np.unique(slices.indices, return_inverse=True)
+        values = np.zeros((len(indices), *slices.values.shape[1:]))
+        np.add.at(values, places, slices.values)
+        return Rows(values, indices, tuple(shape))
+    indices, places = tf.unique(slices.indices)
+    return Rows(tf.math.unsorted_segment_sum(slices.values, places, tf.size(indices)), indices, tuple(shape))
+
+
+def norm(value: Any) -> float:
+    """The L2 norm, also where squares overflow or vanish. Waits for the device."""
+    if isinstance(value, tf.IndexedSlices):
+        value = rows(value, ())
+    value = value.values if isinstance(value, Rows) else value
+    if not on_host(value):
+        return math.sqrt(2 * float(tf.nn.l2_loss(tf.cast(wide(value), tf.float64))))
+    flat = host(value).reshape(-1)
+    with np.errstate(all="ignore"):
+        quick = math.sqrt(np.einsum("i,i->", flat, flat)) if flat.size <= 4096 else math.inf
+        if SAFE_LOW < quick < SAFE_HIGH:
+            return quick
+        return vector_norm(flat.astype(np.float64)) if flat.any() else 0.0
+
+
+def non_finite(values: Sequence[Any]) -> bool | None:
+    if not values:
+        return None
+    return not all(np.isfinite(host(v)).all() if on_host(v) else tf.reduce_all(tf.math.is_finite(v)) for v in values)
+
+
+class TensorFlowArrays:
+    def read(self, variables: Sequence[Any]) -> list[Any]:
+        # An update that finds the buffer shared writes to a new one, so this is no copy and yet stays as it is.
+        with untaped():
+            return [getattr(raw, "_primary", raw).read_value() for raw in map(kinds.raw, variables)]
+
+    def host(self, value: Any) -> np.ndarray:
+        return host(value)
+
+    def sample(self, value: Any, limit: int) -> np.ndarray:
+        if on_host(value):
+            flat = host(value).reshape(-1)
+            return np.array(flat[:: sample_stride(flat.size, limit)])
+        with untaped():
+            return host(tf.reshape(value, [-1])[:: sample_stride(value.shape.num_elements(), limit)])
+
+    def digest(self, value: Any, unit_axis: int, limit: int) -> Digest | State:
+        """Waits for the device, so it is for detail steps only."""
+        if isinstance(value, Rows):
+            return self._sparse_digest(value, limit)
+        size = math.prod(value.shape)
+        if not size:
+            return State.UNAVAILABLE
+        if size <= limit or not isinstance(value, EagerTensor) or value.dtype.is_complex:
+            return Digest.of(host(value), unit_axis, limit)
+        with untaped():
+            return self._reduced(wide(value), size, unit_axis % len(value.shape), limit)
+
+    def _reduced(self, value: Any, size: int, unit_axis: int, limit: int) -> Digest:
+        others = [axis for axis in range(len(value.shape)) if axis != unit_axis]
+        low, high = (host(extreme(value, others)).astype(float) for extreme in (tf.reduce_min, tf.reduce_max))
+        length = math.sqrt(2 * float(tf.nn.l2_loss(value)))
+        length = length if SAFE_LOW < length < SAFE_HIGH else norm(value)
+        broken = 0 if math.isfinite(length) else size - _count(tf.math.is_finite(value))
+        total, sample = float(tf.reduce_sum(value)), self.sample(value, limit)
+        return Digest(size, total, length, size - _count(value), broken, low, high, sample)
+
+    def _sparse_digest(self, gradient: Rows, limit: int) -> Digest:
+        """As if it were dense, but for the sample, which is of the stored entries."""
+        size, count = math.prod(gradient.shape), gradient.shape[0]
+        low, high = np.zeros(count), np.zeros(count)
+        values = gradient.values[:, None] if len(gradient.shape) == 1 else gradient.values
+        stored = self.digest(values, 0, limit)
+        if not isinstance(stored, Digest):
+            return Digest(size, 0.0, 0.0, size, 0, low, high, np.zeros(1))
+        indices = np.asarray(gradient.indices)
+        low[indices], high[indices] = stored.unit_min, stored.unit_max
+        zeros = size - stored.size + stored.zeros
+        return Digest(size, stored.total, stored.norm, zeros, stored.non_finite, low, high, stored.sample)
+
+
+def _count(value: Any) -> int:
+    """Entries that are not zero."""
+    return int(np.count_nonzero(value._numpy()) if on_host(value) else tf.math.count_nonzero(value))
+
+
+ARRAYS = TensorFlowArrays()
