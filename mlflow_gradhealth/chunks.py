@@ -194,8 +194,10 @@ def _check_values(tables: Tables) -> None:
         _require(pc.is_valid(dropped["value"]), "a count of dropped rows is missing")
     for row in tables[SAVES.name].to_pylist() if SAVES.name in tables else ():
         on_disk = row["path"] and row["file"] and row["action"] != "uploaded"
-        if not (on_disk or row["uri"] or row["action"] == "loaded") or (row["path"] and not row["file"]):
+        if not (on_disk or row["uri"]) or (row["path"] and not row["file"]):
             raise ValueError("a checkpoint has no place")
+        if row["step"] is None and row["action"] != "loaded":
+            raise ValueError("a checkpoint has no step")
 
 
 def _require(holds: pa.ChunkedArray, complaint: str) -> None:

@@ -103,8 +103,13 @@ class Reader:
         changed = self._read_spools(run_id)
         # One listing costs little. It is in a pass over many runs that it pays to know which are whole.
         if not self.offline and (by_id or self._syncing or not row["whole"]):
-            self._update(row)
             changed = True
+            try:
+                self._update(row)
+            except GradHealthError as error:
+                if by_id or isinstance(error, Unreachable):
+                    raise
+                self.note(f"Run {run_id} cannot be brought up to date. {redact(error)}")  # the others can
         if changed:
             row.update(self.store.rows(RUNS, [run_id])[0])
         return row
@@ -178,7 +183,7 @@ class Reader:
 
     def _validation(self, run_id: str, key: str) -> list[tuple[int, float]]:
         points = self.server.metric_history(run_id, key)
-        if len({step for step, _ in points}) == 1:  # logged without a step
+        if len(points) > 1 and len({step for step, _ in points}) == 1:  # logged without a step
             points = list(enumerate(value for _, value in points))
         stride = 2 ** max(0, (len(points) // _VALIDATION_POINTS).bit_length())  # so that two runs keep common steps
         return points[::stride]

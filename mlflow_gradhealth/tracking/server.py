@@ -87,10 +87,14 @@ def current_tracking_uri() -> str:
 class Server:
     def __init__(self, uri: str | None = None) -> None:
         self.uri = uri or current_tracking_uri()
+        self._scheme = re.split("[+:]", self.uri)[0]
         self._artifact_uris: dict[str, str] = {}
 
     @cached_property
     def client(self) -> Any:
+        # MLflow would try a database that is down for minutes, with a warning each time.
+        if self._scheme in _DATABASE_PORTS and not self.answers():
+            raise self._silent()
         return mlflow.MlflowClient(self.uri)
 
     def check_reachable(self) -> None:
@@ -104,7 +108,7 @@ class Server:
 
     def answers(self) -> bool:
         """True also where that cannot be told quickly."""
-        scheme = re.split("[+:]", self.uri)[0]
+        scheme = self._scheme
         try:
             if scheme in ("http", "https"):
                 reply = requests.get(f"{self.uri.rstrip('/')}/health", timeout=PROBE_SECONDS, allow_redirects=False)
@@ -232,7 +236,9 @@ class Server:
         """Turns what MLflow's client raises into our errors."""
         try:
             yield
-        except (MlflowException, OSError, sa.exc.SQLAlchemyError) as error:
+        except GradHealthError:
+            raise
+        except Exception as error:  # each artifact store has exceptions of its own
             code = getattr(error, "error_code", None)
             if if_missing and code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 raise Missing(if_missing) from error
@@ -242,8 +248,6 @@ class Server:
                 raise self._silent() from error
             kind = Unreachable if code == "TEMPORARILY_UNAVAILABLE" else GradHealthError
             raise kind(f"The tracking server {redact(self.uri)} failed: {redact(error)}") from error
-
-    _asking = asking
 
     def _silent(self) -> Unreachable:
         return Unreachable(f"The tracking server {redact(self.uri)} does not answer.")

@@ -1,0 +1,3 @@
+from tests.faults.support import proxy, trainer
+
+__all__ = ["proxy", "trainer"]
