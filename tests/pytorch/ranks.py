@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import destroy_process_group, init_process_group
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import parallel
 
 from mlflow_gradhealth import TrainingStopped, autolog, errors
@@ -103,6 +103,8 @@ def main():
     case("bare ddp", replicated, ranks=())
     case("bare fsdp", fsdp, ranks=())
     case("fsdp", fsdp)
+    case("hybrid", lambda: sharded(init_device_mesh("cpu", (1, 2), mesh_dim_names=("copies", "pieces"))))
+    case("flattened", lambda: FullyShardedDataParallel(network(), device_id=torch.device("cpu")), clip=False)
     case("columns", lambda: split_by_columns(mesh), share=slice(None), clip=False)
     case("ddp alone", replicated, ranks=[0])
     case("fsdp alone", fsdp, ranks=[0])

@@ -191,6 +191,14 @@ def test_what_a_script_saved_before_it_got_a_run_is_listed():
     assert listed(run_id) == [(0, "initial.pt", "good")]
 
 
+def test_a_run_that_only_saves_leaves_the_next_one_alone():
+    model = mlp()
+    record(lambda: save(model.state_dict(), "other.pt"))
+    assert listed(record(lambda: (save(model.state_dict(), "initial.pt"), train(model, steps=2)))) == [
+        (0, "initial.pt", "good")
+    ]
+
+
 def test_a_broken_run_goes_back_to_its_last_good_checkpoint_and_trains_on(server):
     def keep(step, model):
         save(model.state_dict(), f"step-{step}.pt")
@@ -263,6 +271,7 @@ def test_another_process_resumes_at_the_step_and_links_to_the_origin():
     result = python(f"""
         import mlflow, mlflow_gradhealth
         mlflow_gradhealth.autolog(silent=True)
+        import safetensors.torch  # it imports torch, so our hooks go in while it is half made
         import torch
         from tests.support import mlp, train
 
@@ -274,12 +283,14 @@ def test_another_process_resumes_at_the_step_and_links_to_the_origin():
                 if whole:
                     optimizer.load_state_dict(state["optimizer"])
                 train(model, optimizer, 2)
+                safetensors.torch.save_model(model, f"{{run.info.run_id}}.safetensors")
             print(run.info.run_id)
     """)
     _, resumed, tuned = result.stdout.split()
     assert [attempts(run_id) for run_id in (origin, resumed, tuned)] == [[(0, 7), (5, 6)], [(5, 6)], [(0, 1)]]
     for run_id in (origin, resumed, tuned):
-        assert listed(run_id, "step", "uri", "action")[-1] == (5, f"runs:/{origin}/state.pt", "loaded")
+        assert listed(run_id, "step", "uri", "action")[-2] == (5, f"runs:/{origin}/state.pt", "loaded")
+    assert listed(resumed)[-1] == (7, f"{resumed}.safetensors", "good")
 
 
 def test_a_checkpoint_that_we_never_saw_resumes_at_the_optimizers_count():
@@ -360,3 +371,11 @@ def test_save_on_failure_keeps_the_weights_from_before_the_nan():
     assert diagnose(run_id)["last_good_checkpoint"][0] == uri
     torch.testing.assert_close(dict(load(mlflow.artifacts.download_artifacts(uri))), before[0], rtol=0, atol=0)
     assert listed(record(lambda: train(mlp(), steps=5), save_on_failure=True)) == []
+
+
+def test_save_on_failure_does_not_offer_weights_that_the_nan_has_reached():
+    def poison(step, _, x):
+        x *= math.nan if step == 3 else 1
+
+    run_id = record(lambda: train(mlp().insert(1, nn.BatchNorm1d(32)), steps=6, before=poison), save_on_failure=True)
+    assert listed(run_id, "step", "status") == [(3, "bad")]  # the running mean is NaN

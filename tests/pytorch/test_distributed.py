@@ -36,7 +36,7 @@ def launch(tmp_path_factory, empty_database):
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
-        assert process.wait(600) == 0, (folder / "log").read_text()[-6000:]
+        assert process.wait(600) == 0, (folder / "log").read_text()[:8000]
     finally:
         process.send_signal(signal.SIGTERM)  # `torchrun` passes it on
         process.wait()
@@ -67,7 +67,9 @@ def test_training_is_unchanged_on_both_ranks(job):
                 assert watched[what] == bare[what]
 
 
-@pytest.mark.parametrize(("names", "clip"), [(["ddp", "ddp alone", "fsdp", "last"], True), (["columns"], False)])
+@pytest.mark.parametrize(
+    ("names", "clip"), [(["ddp", "ddp alone", "fsdp", "hybrid", "last"], True), (["columns"], False)]
+)
 def test_the_numbers_equal_those_of_a_single_process(launch, names, clip):
     run_id = record(lambda: ranks.train(ranks.network(), clip=clip), log_every_n_steps=2)
     steps, parameters = history(run_id), history(run_id, "parameters")
@@ -83,13 +85,14 @@ def test_the_numbers_equal_those_of_a_single_process(launch, names, clip):
             assert found[column].tolist() == close_to(steps[column].tolist())
         found = history(first[name]["run_id"], "parameters")
         pd.testing.assert_frame_equal(found[columns], parameters[columns], rtol=1e-3, atol=1e-7, obj=name)
-        assert set(history(first[name]["run_id"], "activations")["layer"]) >= {"0", "1", "2", "3", "4"}
+        assert set(history(first[name]["run_id"], "activations")["layer"]) >= set("01234" if clip else "01")
 
 
-def test_shards_are_unavailable_if_a_rank_does_not_record(job):
-    first = job["fsdp alone"][0]
+@pytest.mark.parametrize(("name", "cause"), [("fsdp alone", "autolog() on every rank"), ("flattened", "flattened")])
+def test_shards_that_cannot_be_joined_are_unavailable(job, name, cause):
+    first = job[name][0]
     [warning] = first["said"]
-    assert "autolog() on every rank" in warning
+    assert cause in warning
     steps, parameters = history(first["run_id"]), history(first["run_id"], "parameters")
     assert steps["loss"].tolist() == first["losses"]
     assert (

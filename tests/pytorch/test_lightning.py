@@ -142,6 +142,7 @@ def test_together_with_mlflows_autolog(ours_first):
         assert len(all_runs()) == 2  # theirs is still on
     finally:
         theirs(disable=True)
+        mlflow.utils.autologging_utils.AUTOLOGGING_INTEGRATIONS.clear()  # or `mlflow.autolog()` would keep it off
     run_id = run.info.run_id
     assert run.info.status == "FINISHED"
     assert {"val_loss", "gradhealth/grad_norm"} <= set(run.data.metrics)

@@ -42,6 +42,19 @@ def test_empty_scalar_complex_integer_and_meta_tensors():
     assert set(rows["weight_state"][["empty", "offloaded.weight", "unused.weight"]]) == {"unavailable"}
 
 
+def test_memory_that_we_have_read_can_still_be_freed():
+    def training():
+        model, x = mlp(), digits()[0][:8].clone()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        output = model(x)
+        output.sum().backward()
+        optimizer.step()
+        for tensor in (x, output, model[0].weight, model[0].weight.grad):
+            assert tensor.untyped_storage().resize_(0).size() == 0
+
+    assert len(history(record(training), "activations")) == 6
+
+
 def test_a_model_with_no_values_at_all():
     def training():
         model = mlp().to("meta")

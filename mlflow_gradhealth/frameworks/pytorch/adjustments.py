@@ -26,7 +26,8 @@ def install(hooks: Hooks, loop: Loop) -> None:
     wrap(utils, "clip_grads_with_norm_", _clip_by_norm, clipping)
     # This one has no private name. Its decorator holds the real function in a cell, which every import shares.
     cells = [cell for cell in utils.clip_grad_value_.__closure__ or () if callable(cell.cell_contents)]
-    if len(cells) == 1 and (inner := cells[0].cell_contents) is getattr(utils.clip_grad_value_, "__wrapped__", None):
+    inner: Any = getattr(utils.clip_grad_value_, "__wrapped__", None)
+    if len(cells) == 1 and cells[0].cell_contents is inner:
         cells[0].cell_contents = uncompiled(hooks, inner, partial(_clip_by_value, loop))
         hooks.on_remove(partial(setattr, cells[0], "cell_contents", inner))
     else:

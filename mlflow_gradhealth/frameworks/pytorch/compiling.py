@@ -26,12 +26,12 @@ def uncompiled(hooks: Hooks, original: Callable[..., Any], around: Callable[...,
         return eager(*args, **kwargs)
 
     # A compiled function that breaks here runs this frame next; it must not be compiled as one of its own.
-    frames = torch._C._dynamo.eval_frame
+    frames, code = torch._C._dynamo.eval_frame, wrapper.__code__  # type: ignore[attr-defined]
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(wrapper.__code__, skip)
+        frames.set_code_exec_strategy(code, skip)
     else:
-        frames.skip_code(wrapper.__code__)
+        frames.skip_code(code)
     return wrapper
 
 

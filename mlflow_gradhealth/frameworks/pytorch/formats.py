@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import guarded
 from ...recording.checkpoints import Moment
+from .libraries import when_ready
 from .saving import FEATURE, Saving
 
 _DISTRIBUTED = "torch.distributed.checkpoint"
@@ -15,8 +16,8 @@ _DISTRIBUTED = "torch.distributed.checkpoint"
 
 def install(saving: Saving) -> None:
     hooks = saving.session.hooks
-    hooks.when_imported("safetensors.torch", _Safetensors(saving).install)
-    hooks.when_imported(_DISTRIBUTED, _Distributed(saving).install)
+    when_ready(hooks, "safetensors.torch", _Safetensors(saving).install)
+    when_ready(hooks, _DISTRIBUTED, _Distributed(saving).install)
 
 
 class _Safetensors:

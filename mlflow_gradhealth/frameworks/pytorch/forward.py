@@ -3,10 +3,11 @@
 import itertools
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from ...records import State
 from . import kinds, shards, tensors
 
 _STRANGER_CALLS = 12  # digests spent on a module before it is known to be trained
+_PASSING = 4  # modules of a class that lived for one call, before others like them are taken to do the same
 _TRAIL = 8192
 _SHARDING = ("FSDPModule", "FullyShardedDataParallel")
 _NO_OUTPUT = object()
@@ -102,6 +104,7 @@ class ForwardWatch:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._seen: dict[int, Seen] = {}
+        self._passing: Counter[str] = Counter()
         self._order = itertools.count()
         self._suspended = 0
         self.compiled = False  # some code has run where the hook cannot see
@@ -114,10 +117,17 @@ class ForwardWatch:
     def seen(self, module: nn.Module) -> Seen:
         key, notes = id(module), self._seen
         if key not in notes:
-            notes[key] = Seen(module, lambda _: notes.pop(key, None))
+            notes[key] = Seen(
+                module, partial(self._forget, key, None if len(module._parameters) else type(module).__name__)
+            )
             if any(kind.__name__ in _SHARDING for kind in type(module).__mro__):
                 self._sharding.add(module)
         return notes[key]
+
+    def _forget(self, key: int, kind: str | None, _: object) -> None:
+        seen = self._seen.pop(key, None)
+        if kind and seen and not seen.owners and seen.budget == _STRANGER_CALLS - 1:
+            self._passing[kind] += 1
 
     def gathers(self, leaves: Sequence[Tensor]) -> bool:
         """Whether these include the whole weights that FSDP puts together for one pass."""
@@ -188,6 +198,12 @@ class ForwardWatch:
 
     def _capture(self, seen: Seen, module: nn.Module, mode: tuple[bool, bool], inputs: tuple, output: Any) -> None:
         thread = self.thread
+        # `nn.ReLU()(x)` makes a new stranger at every step, and so does `DataParallel`.
+        if (
+            not (seen.owners or thread.fresh or len(module._parameters))
+            and self._passing[type(module).__name__] > _PASSING
+        ):
+            return
         # One that another optimizer has since stepped on belongs to that one's step, as when a GAN's generator trains.
         calls = [c for c in seen.calls if not c.readers and not (c.reached and c.updates != thread.updates)]
         if any(call.reached for call in calls):

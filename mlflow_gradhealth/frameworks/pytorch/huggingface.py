@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .libraries import when_ready
 from .saving import FEATURE, Saving
 
 
@@ -47,10 +48,10 @@ def install(saving: Saving) -> None:
         saves(module.Accelerator, "save_state", "save_model")
         loads(module.Accelerator, "load_state", lambda *_: None)
 
-    hooks.when_imported("transformers.modeling_utils", models)
-    hooks.when_imported("transformers.trainer", trainer)
-    hooks.when_imported("peft.peft_model", adapters)
-    hooks.when_imported("accelerate.accelerator", accelerator)
+    when_ready(hooks, "transformers.modeling_utils", models)
+    when_ready(hooks, "transformers.trainer", trainer)
+    when_ready(hooks, "peft.peft_model", adapters)
+    when_ready(hooks, "accelerate.accelerator", accelerator)
 
 
 def _built(result: Any, *args: Any) -> Any:

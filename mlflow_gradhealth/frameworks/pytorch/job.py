@@ -32,6 +32,7 @@ class Job:
         # Both making and destroying the default group call this, however the script imported them.
         session.hooks.wrap(dist.distributed_c10d, "_update_default_pg", self._group_changes, "Following other ranks")
         session.hooks.on_remove(self._withdraw)
+        session.on_flush.append(lambda: self.mailbox.flush() if self.mailbox else None)
         session.on_fork.append(self._forget)
         if dist.is_initialized():
             self._join()

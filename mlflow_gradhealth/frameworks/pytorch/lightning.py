@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import guarded
 from ...recording.session import Session
 from ...tracking.server import RunAddress
+from .libraries import when_ready
 from .saving import FEATURE, Saving
 
 # The same code is published twice.
@@ -19,8 +20,8 @@ _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "ligh
 def install(saving: Saving) -> None:
     hooks = saving.session.hooks
     for trainers, fabric in _PACKAGES.items():
-        hooks.when_imported(trainers, partial(_patch_trainer, saving.session))
-        hooks.when_imported(f"{fabric}.plugins.io.torch_io", partial(_patch_files, saving))
+        when_ready(hooks, trainers, partial(_patch_trainer, saving.session))
+        when_ready(hooks, f"{fabric}.plugins.io.torch_io", partial(_patch_files, saving))
 
 
 def _patch_trainer(session: Session, package: ModuleType) -> None:

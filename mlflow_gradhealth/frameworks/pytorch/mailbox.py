@@ -1,5 +1,6 @@
 """Carries the readings of sharded parameters to the writing rank. One thread does all the I/O."""
 
+import contextlib
 import pickle
 import threading
 from collections import deque
@@ -27,6 +28,7 @@ class Mailbox:
         self._next: int | None = None
         self._changed, self._closing = threading.Condition(), threading.Event()
         self._thread: threading.Thread | None = None
+        self._posting = threading.Lock()
         self._failed = False
 
     def send(self, key: Key, part: Callable[[], Part]) -> None:
@@ -45,6 +47,11 @@ class Mailbox:
         with self._changed:
             self._changed.wait_for(lambda: self.arrived(key, ranks) or self._closing.is_set(), patience)
             return self._inbox.pop(key, {})
+
+    def flush(self) -> None:
+        """A worker of `multiprocessing` ends without running exit handlers, but it does flush."""
+        with contextlib.suppress(RuntimeError):
+            self._post()
 
     def close(self) -> None:
         """Sends what is left."""
@@ -74,12 +81,14 @@ class Mailbox:
                 self._changed.notify_all()
 
     def _post(self) -> None:
-        waiting = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        store = self._store
-        if waiting and store.add("sent", 0) - store.add("read", 0) < _MOST_UNREAD * self._size:
-            # Pickled, as PyTorch's own object collectives are: the ranks of a job trust each other.
-            letter = pickle.dumps((self._rank, [(key, part()) for key, part in waiting]))
-            store.set(f"letter/{store.add('sent', 1)}", letter)
+        with self._posting:
+            waiting, store = [self._outbox.popleft() for _ in range(len(self._outbox))], self._store
+            if not waiting or store is None or self._failed:
+                return
+            if store.add("sent", 0) - store.add("read", 0) < _MOST_UNREAD * self._size:
+                # Pickled, as PyTorch's own object collectives are: the ranks of a job trust each other.
+                letter = pickle.dumps((self._rank, [(key, part()) for key, part in waiting]))
+                store.set(f"letter/{store.add('sent', 1)}", letter)
 
     def _fetch(self) -> None:
         store = self._store

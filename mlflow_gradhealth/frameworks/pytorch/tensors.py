@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ...recording.digest import Digest, sample_stride
 from ...records import State
 from . import shards
 
-Number = float | Tensor  # a tensor has no dimensions, and may still be on its device
+Number: TypeAlias = float | Tensor  # a tensor has no dimensions, and may still be on its device
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64)
@@ -69,6 +69,11 @@ def _real(tensor: Tensor) -> Tensor:
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in _WIDE else tensor.float()
+
+
+def _to_host(tensor: Tensor) -> np.ndarray:
+    # A copy, because `numpy()` forbids for good the resizing of the memory that it shares. FSDP resizes its own.
+    return tensor.to("cpu", tensor.dtype if tensor.dtype in _WIDE else torch.float32, copy=True).numpy()
 
 
 def norm(tensor: Tensor) -> Tensor:
@@ -136,7 +141,7 @@ def sample(tensor: Tensor, limit: int) -> np.ndarray:
             picked = values.view(-1)[::stride]
         else:  # `reshape` would copy all of it
             picked = values.take(torch.arange(0, values.numel(), stride, device=values.device))
-        return np.array(_wide(picked).cpu().numpy())
+        return _to_host(picked)
 
 
 def samples(named: Mapping[str, Any]) -> dict[str, restores.Sample]:
@@ -158,7 +163,7 @@ def digest(tensor: Tensor, unit_axis: int, limit: int) -> Digest | State:
             return _sparse_digest(tensor, limit)
         values = _real(tensor.detach())
         if values.numel() <= limit:
-            return Digest.of(_wide(values).cpu().numpy(), unit_axis, limit)
+            return Digest.of(_to_host(values), unit_axis, limit)
         return _reduced(values if values.is_floating_point() else values.float(), unit_axis % values.ndim, limit)
 
 
@@ -167,7 +172,7 @@ def _reduced(values: Tensor, unit_axis: int, limit: int) -> Digest:
     if values.ndim == 1:
         values, unit_axis = values[None], 0
     others = [axis for axis in range(values.ndim) if axis != unit_axis]
-    low, high = (_wide(extreme(values, others)).cpu().numpy().astype(float) for extreme in (torch.amin, torch.amax))
+    low, high = (_to_host(extreme(values, others)).astype(float) for extreme in (torch.amin, torch.amax))
     length = _checked(values, norm(values).item())
     non_finite = 0 if math.isfinite(length) else size - int(torch.isfinite(values).sum())
     zeros = size - int(torch.count_nonzero(values))
@@ -181,7 +186,7 @@ def _sparse_digest(tensor: Tensor, limit: int) -> Digest:
     stored = digest(tensor.values().reshape(tensor._nnz(), -1), 0, limit) if tensor._nnz() else None
     if not isinstance(stored, Digest):
         return Digest(tensor.numel(), 0.0, 0.0, tensor.numel(), 0, low, high, np.zeros(1))
-    rows = tensor.indices()[0].cpu().numpy()
+    rows = tensor.indices()[0].to("cpu", copy=True).numpy()
     np.minimum.at(low, rows, stored.unit_min)
     np.maximum.at(high, rows, stored.unit_max)
     zeros = tensor.numel() - stored.size + stored.zeros

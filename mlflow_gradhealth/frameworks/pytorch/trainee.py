@@ -18,6 +18,7 @@ from ...recording.stream import Stream
 from ...recording.track import Track
 from . import discovery, shards, tensors
 from .detail import Detail
+from .forward import Owner
 from .layout import Layout, Model
 from .measurement import Extras, Measurement
 from .passes import Passes
@@ -229,7 +230,8 @@ class Trainee:
 
     def _adopt(self, layout: Layout, detail: Detail) -> None:
         """Tell the forward hook which modules are ours, and where the model begins and ends."""
-        forward, me = self._loop.forward, weakref.ref(self)
+        forward = self._loop.forward
+        me: weakref.ref[Owner] = weakref.ref(self)
         called = [forward.seen(root) for root in layout.roots[:1] if forward.seen(root).calls]
         for _, module in layout.modules:
             seen = forward.seen(module)
