@@ -21,6 +21,7 @@ lint: $(VENV)/dev.stamp
 
 docs: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.project.generated
+	$(BIN)/python -m tests.store.reference
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -68,6 +68,7 @@ class Event(StrEnum):
     SELECTION = "selection"  # a max or top-k passed its gradient to the share `value` of its inputs
     NON_FINITE_FORWARD = "non-finite-forward"  # `layer` was last seen finite, `next_layer` first seen not
     NON_FINITE_BACKWARD = "non-finite-backward"  # `operation` took a finite gradient and passed back NaN or inf
+    RECURRENCE = "recurrence"  # a matrix is used `text` times; the first use gets `value` times the last's gradient
     SQUASHED = "squashed"  # `operation` (softmax, sigmoid) feeds the loss `text`, which applies it again
     ONE_UNIT_SOFTMAX = "one-unit-softmax"
     RESET = "reset"  # the share `value` of the weights loaded from the checkpoint `text` is not in the model

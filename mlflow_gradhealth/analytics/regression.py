@@ -28,7 +28,8 @@ def contrasts(reader: Reader, run: Row, profile: Profile, baselines: Sequence[Ro
         for other in baselines:
             streams = list(enumerate(profile_of(reader, other).latest_streams))
             shapes = Counter(stream["shapes"])
-            _, twin = max(streams, key=lambda s: (likeness(shapes, Counter(s[1]["shapes"])), -abs(s[0] - place)))
+            fit = [(likeness(shapes, Counter(twin["shapes"])), -abs(at - place)) for at, twin in streams]
+            _, twin = streams[fit.index(max(fit))]
             theirs.append((other, loading.load(reader.store, other["run_id"], twin, True)))
         own = [row for row in profile.findings if row["stream"] == stream["stream"]]
         found.append(Contrast(run, training, theirs, own))

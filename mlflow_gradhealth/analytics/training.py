@@ -69,7 +69,9 @@ class Training:
         known = self.layers.assign(depth=np.arange(len(self.layers))).reindex(rows["layer"])
         rows = rows.assign(**{name: known[name].to_numpy() for name in ("depth", "role", "ran")})
         rows["matrix"] = [sum(int(n) > 1 for n in shape.split("x") if n) > 1 for shape in rows["shape"]]
-        rows["matrix"] = (rows["matrix"] | (rows["fan_in"].astype(float) > 1)) & (rows["role"] != Role.NORM)
+        fan_in = rows["fan_in"].astype(float)
+        thin = (fan_in > 1) | (fan_in.notna() & rows["role"].isin([Role.DENSE, Role.CONV]))
+        rows["matrix"] = (rows["matrix"] | thin) & (rows["role"] != Role.NORM)
         rows["trained"] = rows["trainable"].eq(True) & ((rows["holder"] == "this") | (not self.stream["optimizer"]))
         return rows.sort_values(["depth", "position"], na_position="first")
 

@@ -22,7 +22,7 @@ fail_on_option = click.option(
 
 
 def emit(frame: pd.DataFrame, form: str) -> None:
-    click.echo(to_json(frame) if form == "json" else to_csv(frame), nl=form == "json")
+    click.echo((f"{to_json(frame)}\n" if form == "json" else to_csv(frame)).encode(), nl=False)
 
 
 def progress(runs: list[Row]) -> Iterable[Row]:

@@ -4,6 +4,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 from rich import box
@@ -19,8 +20,22 @@ STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "hea
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
+class _Lenient:
+    """A text stream that writes `?` for what its encoding lacks, such as a layer's name in an ASCII log."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        return int(self._stream.write(text.encode(encoding, "replace").decode(encoding)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def terminal(stderr: bool = False) -> Console:
-    file = sys.stderr if stderr else sys.stdout
+    file: Any = _Lenient(sys.stderr if stderr else sys.stdout)
     # In a pipe or a log there is no width to keep to, and a wrapped id cannot be searched for.
     width = None if getattr(file, "isatty", bool)() else 200
     return Console(file=file, width=width, force_jupyter=False, highlight=False, markup=False, emoji=False)

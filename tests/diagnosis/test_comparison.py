@@ -41,7 +41,7 @@ def test_each_change_is_told_from_the_other():
     assert warned(compare(run(5, std=2.0), baselines)) == {"init-regression"}
     assert warned(compare(run(6, lr=1e-4, std=2.0), baselines)) == {"lr-regression", "init-regression"}
     assert regressions(compare(run(7, lr=0.016), baselines)) == {"lr-regression": "info"}
-    smoothed = run(8, loss_of=partial(F.cross_entropy, label_smoothing=0.2))
+    smoothed = run(8, loss_of=partial(F.cross_entropy, label_smoothing=0.3))
     assert regressions(compare(smoothed, baselines)) == {"gradient-regression": "info"}
 
 

@@ -57,11 +57,11 @@ def disconnected(t: Training) -> Iterator[Finding]:
     The finding names the boundary. A layer that never runs, or a small side branch that does not feed the loss, is
     `info`.
     """
-    trained = t.weights.index[t.weights["trained"]]
-    # A gradient that the backward pass made and the script then cleared is for `not-updated`.
-    made = (t.parameter("backward_grad_norm")[trained] > 0).any()
-    states = t.parameter("grad_state")[trained[~made.to_numpy()]]
-    names, onset = _lasting(t, states == "none", 1)
+    # Weights that the model has let go of, and a gradient that the script cleared, are for `not-updated`.
+    trained = t.weights.index[t.weights["trained"] & (t.weights["registered"].eq(True) | t.weights["depth"].notna())]
+    missing = t.parameter("grad_state")[trained] == "none"
+    cleared = (missing & (t.parameter("backward_grad_norm")[trained] > 0)).any()
+    names, onset = _lasting(t, missing.loc[:, ~cleared], 1)
     if names.empty or t.taken["backward_passes"].eq(0).all():
         return
     rows = t.weights.loc[names]

@@ -1,11 +1,12 @@
 """Rules about the gradient's size, through the depth of the model and through time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...records import INPUT, Curve, Role
+from ...records import INPUT, Curve, Event, Role
 from .. import signs, wording
 from ..findings import INFO, WARNING, Finding
 from ..training import Training
@@ -32,7 +33,7 @@ def _slope(profile: pd.Series) -> float:
 
 @rule("vanishing-gradient", rank=200, explains="lr-too-low")
 def vanishing_gradient(t: Training) -> Iterator[Finding]:
-    """The gradient shrinks layer by layer on its way back, so far that the model does not learn."""
+    """The gradient shrinks on its way back, through the layers or along a sequence, and the model does not learn."""
     if not t.lasted(signs.PATIENCE):
         return
     profile = _by_depth(t, t.first_step + 3)
@@ -51,11 +52,28 @@ def vanishing_gradient(t: Training) -> Iterator[Finding]:
             + "or add norm layers or residual connections.",
             list(profile.index[profile < 0.1 * profile.iloc[-1]]),
         )
+    elif (chain := _recurrence(t)) and chain.value < 1e-5 and signs.struggling(t, 0.05) and _still(t, profile):
+        yield Finding(
+            WARNING,
+            chain.next_layer or chain.layer,
+            t.first_step,
+            f"The gradient fades along the sequence: the first of its {chain.text} positions gets {num(chain.value)} "
+            f"of what the last one gets.{wording.loss_course(t)}",
+            "use a gated cell or attention, start the recurrent matrix orthogonal, or shorten the sequence.",
+        )
+
+
+def _recurrence(t: Training) -> Any:
+    """The typical sighting of a gradient that passes one matrix many times."""
+    chains = sorted(
+        (event for event in t.events_of(Event.RECURRENCE) if event.value is not None), key=lambda e: e.value
+    )
+    return chains[len(chains) // 2] if chains else None
 
 
 def _still(t: Training, profile: pd.Series) -> bool:
     """Whether the fade is what holds learning up: the last layer takes steps of a usual size."""
-    last = t.matrices[t.weights.loc[t.matrices, "layer"] == profile.index[-1]]
+    last = t.matrices[t.weights.loc[t.matrices, "layer"].isin(profile.index[-1:])]
     return bool(t.parameter("update_ratio")[last].max(axis=1).median() > 1e-4)
 
 
@@ -94,7 +112,18 @@ def exploding_gradient(t: Training) -> Iterator[Finding]:
 
 def _along_the_sequence(t: Training, norm: pd.Series, advice: str) -> Iterator[Finding]:
     names = t.matrices[t.weights.loc[t.matrices, "role"] == Role.RECURRENT]
-    if names.empty or not (signs.struggling(t, 0.5) or t.broke_at is not None):
+    if not (signs.struggling(t, 0.5) or t.broke_at is not None):
+        return
+    first = next(
+        (e for e in t.events_of(Event.RECURRENCE) if e.step <= t.first_step + 1 and (e.value or 0) > 100), None
+    )
+    if first:
+        message = (
+            f"The gradient grows along the sequence: the first of its {first.text} positions gets {times(first.value)} "
+            f"what the last one gets.{wording.loss_course(t)}"
+        )
+        yield Finding(WARNING, first.next_layer or first.layer, t.first_step, message, advice)
+    if first or names.empty:
         return
     inside = t.parameter("grad_norm")[names].max(axis=1)
     outside = t.parameter("grad_norm")[t.matrices.difference(names)].max(axis=1)

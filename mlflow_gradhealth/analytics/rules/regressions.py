@@ -101,6 +101,8 @@ def gradient_regression(c: Contrast) -> Iterator[Finding]:
         layer, step, text = departure
     elif c.own:
         layer, step, text = c.own[0]["layer"], c.own[0]["step"], f"The baselines show no {c.own[0]['rule']}."
+    elif c.outcome.ours <= max(c.outcome.theirs) + 2 * c.outcome.margin:
+        return  # with nothing else to show for it, this may be an unlucky seed
     else:
         yield Finding(
             INFO,

@@ -76,6 +76,8 @@ def _swamped(t: Training, size: float) -> str | None:
     if first.empty or (rows["role"].loc[: first.index[0]] == Role.NORM).any():
         return None
     name, large = first.index[0], first["rms"].iloc[0] > size / 12
+    if (rows["rms"].loc[:name].iloc[:-1] < 5).any():  # a layer has rescaled them
+        return None
     if len(flat) and flat.iloc[0] > 0.5 and (large or flat.index[0] == name):
         return f"That saturates {wording.share(flat.iloc[0])} of the outputs of {flat.index[0]}."
     if first["role"].iloc[0] == Role.RECURRENT and signs.struggling(t, 0.8):

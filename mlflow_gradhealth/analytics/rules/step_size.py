@@ -22,7 +22,7 @@ def _largest_updates(t: Training) -> pd.Series:
     return ratios.max(axis=1).dropna()
 
 
-def _wrecked(t: Training) -> tuple[int, str] | None:
+def _wrecked(t: Training, typical: pd.Series) -> tuple[int, str] | None:
     """Units that worked at first and are dead or saturated now: since when, and in words."""
     for column, curves, state in (
         ("saturated_fraction", (Curve.TANH, Curve.SIGMOID), "saturated"),
@@ -31,6 +31,8 @@ def _wrecked(t: Training) -> tuple[int, str] | None:
         shares = t.activation(column)[signs.curved(t, *curves)]
         level = signs.median(signs.recent(shares, t, 0.15))
         level = level[(level > 0.75) & (level > shares.min() + 0.3)]
+        # Targets beyond an output's range pin it at any rate.
+        level = level if typical.max() > 0.5 else level.drop(t.output, errors="ignore")
         if len(level):
             layer = level.idxmax()
             step = int(shares.index[shares[layer] > (level[layer] + shares[layer].min()) / 2][0])
@@ -53,7 +55,7 @@ def lr_too_high(t: Training) -> Iterator[Finding]:
     typical, largest, loss = signs.updates(t), _largest_updates(t), t.loss
     if largest.empty:
         return
-    raised, wrecked = signs.raised_at(t), _wrecked(t)
+    raised, wrecked = signs.raised_at(t), _wrecked(t, typical)
     level = signs.smooth(loss, int(np.clip(len(loss) // 20, 1, 25)))
     best = level.cummin().clip(upper=t.start_loss)
     scale = abs(t.start_loss)

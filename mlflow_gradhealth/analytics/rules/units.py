@@ -90,7 +90,9 @@ def saturated_units(t: Training) -> Iterator[Finding]:
     flat = t.activation("saturated_fraction")[names]
     level = signs.median(signs.recent(flat, t, 0.15))
     pinned = level >= 0.99 if t.finite("grad_norm").tail(3).eq(0).all() and not signs.gain(t) > 0.6 else level > 1
-    bad = level[pinned | ((level >= 0.7) & signs.struggling(t, 0.5))]
+    # A rare class keeps a sound output near 0, so there it takes more.
+    limit = [0.97 if name == t.output else 0.7 for name in names]
+    bad = level[pinned | ((level >= limit) & signs.struggling(t, 0.5))]
     if t.output in names and level[t.output] >= 0.3 and t.lasted(signs.PATIENCE) and not signs.gain(t) > 0.9:
         # The loss pushes on outputs that are already at their bound. A sigmoid passes a quarter at best.
         blocked = _passed_back(t, t.output) < (0.1 if t.layers.at[t.output, "curve"] == Curve.TANH else 0.02)

@@ -73,9 +73,9 @@ def _cleared(t: Training) -> Iterator[Finding]:
 def _left_out(t: Training) -> Iterator[Finding]:
     rows, norms = t.weights, t.parameter("grad_norm")
     # Keras computes no gradient for weights that were frozen when the model was compiled.
-    graded = (norms.iloc[-1:] > 0).any() | (t.stream["framework"] == "keras" and rows["ran"].ne(0))
+    graded = (norms.iloc[-1:] > 0).any() | (t.stream["framework"] != "pytorch" and rows["ran"].ne(0))
     waiting = (rows["holder"] == "other") & (t.length >= _TURNS) & (not any(o.stream["optimizer"] for o in t.others))
-    moved = (t.parameter("update_norm") > 0).any() | (t.parameter("weight_norm").nunique() > 1)  # by hand, or a mean
+    moved = t.parameter("weight_norm").iloc[-3:].nunique() > 1  # by hand, or as a running mean
     rows = rows[rows["trainable"].eq(True) & graded & ((rows["holder"] == "none") | waiting) & ~moved]
     if rows.empty or len(norms) < 2:
         return
@@ -249,7 +249,8 @@ def weights_reset(t: Training) -> Iterator[Finding]:
     names = t.matrices[t.weights.loc[t.matrices, "size"] >= 64]
     likeness, moved = t.parameter("weight_similarity")[names], signs.updates(t)
     lost = (likeness.abs() < 0.35) & (likeness.shift() > 0.9)
-    for step in lost.index[lost.sum(axis=1) >= max(1, len(names) / 2)]:
+    resets = lost.index[lost.sum(axis=1) >= max(1, len(names) / 2)]
+    for step in resets:
         earlier = int(likeness.index[likeness.index.get_loc(step) - 1])
         rate, loss = t.taken["lr"].loc[earlier:step], t.loss.loc[earlier:step]
         # Large updates scramble the weights too, but leave them larger than they began.
@@ -260,7 +261,7 @@ def weights_reset(t: Training) -> Iterator[Finding]:
         before, after = t.loss.loc[: onset - 1].tail(10).median(), t.loss.loc[onset:].head(3).median()
         layers = t.layers_of(names[lost.loc[step]])
         yield Finding(
-            WARNING if not np.isfinite(before + after) or after > 1.3 * before else INFO,
+            INFO if after <= 1.3 * before and len(resets) == 1 else WARNING,
             layers[0],
             onset,
             f"The weights of {wording.layers(layers)} were replaced by unrelated ones, and the loss went from "

@@ -15,6 +15,7 @@ from .kinds import operation
 
 _MAX_TRACED = 4000
 _MAX_SIGHTINGS = 8
+_FEWEST_REPEATS = 8
 _RESHAPES = {"view", "unsafe_view", "reshape_alias", "t", "transpose", "permute", "squeeze", "unsqueeze", "clone"}
 _RESHAPES |= {"to_copy", "alias", "expand"}
 _PASSES = _RESHAPES | {"slice", "select"}
@@ -138,11 +139,26 @@ class Tracer:
             handle.remove()
         passed, self._passed, self._handles = self._passed, [], []
         found: dict[Event, list[tuple[Any, Sighting]]] = {}
+        uses: dict[int, list[tuple[Any, float]]] = {}
         for node, taken, given, share in passed:
             incoming = sum(float(size) for size in taken if size is not None)
+            if (matrix := _matrix_of(node)) is not None:
+                uses.setdefault(id(matrix), []).append((node, incoming))
             if math.isfinite(incoming) and (sighting := _judge(node, incoming, given, share)):
                 found.setdefault(sighting.kind, []).append((node, sighting))
+        for chain in uses.values():
+            last = next((size for _, size in chain if size), 0.0)  # padding at the end has no gradient
+            if len(chain) >= _FEWEST_REPEATS and 0 < last < math.inf:
+                sighting = _at(Event.RECURRENCE, chain[0][0], chain[-1][1] / last, str(len(chain)))
+                found.setdefault(sighting.kind, []).append((chain[0][0], sighting))
         return [sighting for same in found.values() for sighting in same[:limit]]
+
+
+def _matrix_of(node: Any) -> Tensor | None:
+    """The weights that a matrix product applies."""
+    if name(node) not in ("mm", "addmm") or (source := node.next_functions[-1][0]) is None:
+        return None
+    return getattr(source.next_functions[0][0] if name(source) == "t" else source, "variable", None)
 
 
 def _sizes(grads: Sequence[Tensor | None]) -> list[Any]:

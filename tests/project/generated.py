@@ -1,0 +1,32 @@
+"""The pages that follow from the code. `make docs` writes them, and a test holds them current."""
+
+from mlflow_gradhealth import records
+from mlflow_gradhealth.analytics.rules import RULES
+from tests.support import ROOT
+
+MARK = "<!-- Below this line the page is written by `make docs`. -->\n"
+
+
+def rules():
+    for rule in sorted(RULES.values(), key=lambda rule: (rule.compares, rule.rank)):
+        yield f"## `{rule.name}`\n\n{rule.doc}\n"
+        if rule.explains:
+            yield f"Stands in for: {', '.join(f'`{name}`' for name in sorted(rule.explains))}.\n"
+
+
+def statistics():
+    for kind in ("steps", "parameters", "activations"):
+        fields = getattr(records, kind.upper()).fields[1:]
+        rows = "".join(f"| `{field.name}` | {field.doc} |\n" for field in fields)
+        yield f"## `{kind}`\n\n| Column | Meaning |\n|---|---|\n{rows}"
+
+
+def pages():
+    for write in (rules, statistics):
+        path = ROOT / "docs" / f"{write.__name__}.md"
+        yield path, "\n".join([path.read_text().partition(MARK)[0] + MARK, *write()])
+
+
+if __name__ == "__main__":
+    for path, text in list(pages()):
+        path.write_text(text)
