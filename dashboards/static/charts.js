@@ -74,19 +74,21 @@ const charts = (() => {
     }
   }
 
-  // `source.figure(name, choice)` gives a figure, `source.ready` settles when Plotly is there, and
+  // `source.figure(name, choice, quick)` gives a figure, `source.ready` settles when Plotly is there, and
   // `source.open(address)` follows a link.
-  async function draw(card, source) {
+  async function draw(card, source, quick = true) {
     const [plot, state] = [card.querySelector(".plot"), card.querySelector(".state")];
     const choice = card.querySelector("select")?.value;
-    const request = Promise.all([source.figure(card.dataset.chart, choice), source.ready]);
+    const request = Promise.all([source.figure(card.dataset.chart, choice, quick), source.ready]);
     latest.set(card, request);
     card.setAttribute("aria-busy", "true");
-    let message = "";
+    card.toggleAttribute("data-draft", !quick);
+    let [message, draft] = ["", false];
     try {
       const [figure] = await request;
       if (latest.get(card) !== request) return;
       message = figure.layout.meta?.empty ?? "";
+      draft = figure.layout.meta?.draft;
       plot.hidden = Boolean(message);
       if (!message) {
         const first = !drawn.has(plot);
@@ -103,7 +105,9 @@ const charts = (() => {
       message = `This chart cannot be drawn. ${error.message}`;
     }
     state.textContent = message;
+    card.removeAttribute("data-draft");
     card.setAttribute("aria-busy", "false");
+    if (draft && latest.get(card) === request) await draw(card, source, false);
   }
 
   function discard(part) {

@@ -44,8 +44,9 @@
   let plotly;
   const source = {
     open,
-    figure: (name, choice) =>
-      content.figures?.[name] ?? ask(`${view}/figure`, { name, choice, version: content.version }),
+    figure: (name, choice, quick) =>
+      content.figures?.[name] ??
+      ask(`${view}/figure`, { name, choice, version: content.version, quick: quick ? "1" : undefined }),
     // Only once the verdict is on show, since the browser stands still while it reads this script.
     get ready() {
       return (plotly ??= new Promise((resolve, reject) => {

@@ -1,11 +1,16 @@
 """The addresses that pages link to."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from urllib.parse import quote, urlencode
 
 from ..records import Row
 from ..tracking import links
+
+# MLflow's UI does not decode an artifact's path, so a name that needs encoding leads only as far as its folder.
+_ADDRESSABLE = re.compile(r"[A-Za-z0-9_.=,+@:~-]+")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,10 @@ class Addresses:
         return self._scoped(f"{self.home}/#/experiments/{quote(experiment_id)}/runs")
 
     def checkpoint(self, run: Row, uri: str | None) -> str | None:
+        if uri and uri.startswith("runs:/"):
+            owner, *parts = uri.removeprefix("runs:/").split("/")
+            path = "/".join(takewhile(_ADDRESSABLE.fullmatch, parts))
+            return self._scoped(f"{links.run_url(self.home, run['experiment_id'], quote(owner))}/artifacts/{path}")
         url = links.artifact_url(self.home, run["experiment_id"], uri) if uri else None
         return url and self._scoped(url)
 
@@ -32,5 +41,6 @@ class Addresses:
         return f"{name}?{urlencode(pairs)}" if pairs else name
 
     def _scoped(self, url: str) -> str:
-        url = url if self.home else url.removeprefix("/")
+        if not self.home:  # MLflow opens `#…` in place, where its artifact browser stays on the file that it shows
+            url = f"?{url.removeprefix('/')}"
         return f"{url}?workspace={quote(self.workspace)}" if self.workspace and "?workspace=" not in url else url

@@ -15,6 +15,7 @@ from .figures.extract import STATISTICS, Extract
 from .figures.sheet import Figure
 
 FLOWS = {"grad_norm": "At the weights", "activation_grad_norm": "At the outputs"}
+_DRAFT_FROM, _DRAFT_STEPS = 80_000, 32  # rows, steps
 # The statistic in which a rule's fault shows best.
 _SHOWS = {
     "dead-units": "dead_fraction",
@@ -77,11 +78,17 @@ class Charts:
         chosen = {self.first_layer, *(finding["layer"] for finding in self._findings[:count]), *spread}
         return [layer for layer in layers if layer in chosen]
 
-    def figure(self, name: str, choice: str | None) -> Figure:
+    def figure(self, name: str, choice: str | None, quick: bool = False) -> Figure:
+        """If it must be `quick`, a large heat map comes as a draft from a few steps, and says so."""
         if name == "timeline":
             return self._timeline()
         if name == "heatmap":
-            return dict(self._heat_maps([_among(choice, STATISTICS, self.first_statistic)])).popitem()[1]
+            statistic, steps = _among(choice, STATISTICS, self.first_statistic), None
+            if quick and self._extract.rows > _DRAFT_FROM:
+                steps = self._extract.telling_steps(_DRAFT_STEPS, self._onsets)
+            figure = dict(self._heat_maps([statistic], steps))[statistic]
+            figure["layout"]["meta"]["draft"] = steps is not None
+            return figure
         if name == "flow":
             return dict(self._flows([_among(choice, FLOWS, "grad_norm")])).popitem()[1]
         if name == "histograms":
@@ -101,8 +108,8 @@ class Charts:
     def _timeline(self) -> Figure:
         return run.timeline(self._extract.curves, self._findings, self._checkpoints, self._fine.stretches)
 
-    def _heat_maps(self, names: list[str]) -> Iterator[tuple[str, Figure]]:
-        for name, grid in self._extract.grids(names).items():
+    def _heat_maps(self, names: list[str], steps: list[int] | None = None) -> Iterator[tuple[str, Figure]]:
+        for name, grid in self._extract.grids(names, steps).items():
             detail, fine = self._extract.detail_steps, self._fine
             yield name, run.heat_map(grid, STATISTICS[name], self._findings, detail, fine.rows, fine.columns)
 

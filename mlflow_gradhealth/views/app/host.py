@@ -38,7 +38,11 @@ class _Inside(Visible):
         if run_id not in self._artifact_uris:
             self.run(run_id)
         root = self._artifact_uris[run_id]
-        return _Proxied(root) if handlers._is_servable_proxied_run_artifact_root(root) else super().repository(run_id)
+        if handlers._is_servable_proxied_run_artifact_root(root):
+            return _Proxied(root)
+        # It refuses the hosts that the server's operator has not allowed.
+        checked = getattr(handlers, "_get_artifact_repository_for_uri", None)
+        return checked(root) if checked else super().repository(run_id)
 
 
 class _Proxied:

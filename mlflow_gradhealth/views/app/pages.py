@@ -18,7 +18,7 @@ from ..figures import contrast as contrasting
 from ..figures import findings_of
 from ..figures.experiment import outcomes
 from ..rendering import render
-from .access import PageReader, Visible
+from .access import Hidden, PageReader, Visible
 
 T = TypeVar("T")
 Answer = dict[str, Any]
@@ -46,6 +46,8 @@ class _Recent(Generic[T]):
         return value
 
 
+# SQLite gives up the interpreter's lock for each row, so threads that read side by side mostly wait for each other.
+_reading = threading.Lock()
 _verdicts: _Recent[Verdict] = _Recent(32, 60)
 _contrasts: _Recent[list[Contrast]] = _Recent(2, 300)
 
@@ -112,13 +114,17 @@ def experiments(visit: Visit) -> Answer:
 
 
 def experiment(visit: Visit) -> Answer:
-    experiment_id, name = visit.reader.experiment(visit.required("experiment_id"))
+    if (asked := visit.required("experiment_id")).isdigit() and len(asked) > 18:  # too large for a database to look up
+        raise Hidden("experiment")
+    experiment_id, name = visit.reader.experiment(asked)
     verdicts = judging.verdicts(visit.reader, experiment_id)
+    aged_out = len(visit.reader.runs(experiment_id)) - len(verdicts)
     verdicts.sort(key=lambda verdict: (_GRAVITY[verdict.status], -verdict.run["start_time"]))
     # With the baselines that it was judged by here, or its own page could disagree.
     addresses = [visit.to.page("run", _chosen(one), run_id=one.run["run_id"]) for one in verdicts]
     runs = list(zip(verdicts, addresses, strict=True))
-    return visit.page("experiment.html", name, name=name, experiment_id=experiment_id, runs=runs, gravity=_GRAVITY) | {
+    values = {"name": name, "experiment_id": experiment_id, "runs": runs, "gravity": _GRAVITY, "aged_out": aged_out}
+    return visit.page("experiment.html", name, **values) | {
         "experiment_id": experiment_id,
         "live": any(verdict.run["run_state"] == "RUNNING" for verdict in verdicts),
         "figures": {"outcomes": outcomes(verdicts, addresses)},
@@ -137,7 +143,8 @@ def run_figure(visit: Visit) -> Answer:
     if not verdict.profile.streams:
         raise OptionError("The run has no gradient record to draw.")
     charts = Charts(visit.reader.store, verdict, stream_of(verdict, visit.query.get("stream")))
-    return charts.figure(visit.required("name"), visit.query.get("choice"))
+    with _reading:
+        return charts.figure(visit.required("name"), visit.query.get("choice"), "quick" in visit.query)
 
 
 def compare(visit: Visit) -> Answer:

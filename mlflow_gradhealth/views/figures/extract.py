@@ -7,13 +7,15 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import sqlalchemy as sa
 
 from ...records import ACTIVATIONS, HISTOGRAM_BINS, LAYERS, PARAMETERS, STEPS, WEIGHTS, Record
 from ...store import Store
+from ...store.tables import TABLES
 from .marks import Grid, Mark, marks_of, series_of
 
 _ROW_BUDGET = 500_000  # beyond it, only the detail steps at which the whole model peaks are read
-_CURVES = ["step", "loss", "loss_state", "lr", "grad_norm", "grad_state", "clipped_grad_norm", "skipped", "detail"]
+_CURVES = ["step", "loss", "loss_state", "lr", "grad_norm", "grad_state", "clipped_grad_norm", "skipped"]
 # Over the parameters of one layer, one gradient that arrives outweighs those that do not.
 _WITHIN_LAYER = np.array(
     [Mark.ABSENT, Mark.FROZEN, Mark.UNAVAILABLE, Mark.NONE, Mark.ZERO, Mark.FINITE, Mark.INF, Mark.NAN], np.int8
@@ -72,7 +74,12 @@ class Extract:
 
     @cached_property
     def detail_steps(self) -> np.ndarray:
-        return self._flags["step"].to_numpy()[self._flags["detail"].to_numpy(bool)]
+        return self._steps_where("detail")
+
+    @property
+    def rows(self) -> int:
+        """About how many a whole heat map reads."""
+        return len(self.detail_steps) * max(len(self._weights), len(self.layers))
 
     @cached_property
     def layers(self) -> list[str]:
@@ -130,11 +137,11 @@ class Extract:
         around = detail[np.clip(np.concatenate([near - 1, near]), 0, len(detail) - 1)]
         return list(np.union1d(series.thinned(max(count // 2, 1)).x, around).tolist())
 
-    @cached_property
-    def _flags(self) -> pd.DataFrame:
-        if "curves" in vars(self):
-            return self.curves
-        return self._read(STEPS, ["step", "skipped", "detail"]).sort_values("step")
+    def _steps_where(self, flag: str) -> np.ndarray:
+        steps = TABLES[STEPS.name].c
+        query = sa.select(steps.step).where(steps.run_id == self._run_id, steps.stream == self._stream, steps[flag])
+        with self._store.engine.connect() as connection:
+            return np.sort(np.array(connection.scalars(query).all(), dtype=np.int64))
 
     @cached_property
     def _weights(self) -> pd.DataFrame:
@@ -143,8 +150,9 @@ class Extract:
 
     @cached_property
     def _affordable(self) -> list[int] | None:
-        most = max(_ROW_BUDGET // max(len(self._weights), len(self.layers), 1), 20)
-        return None if len(self.detail_steps) <= most else self.telling_steps(min(most // 2, 2000))
+        if self.rows <= _ROW_BUDGET:
+            return None
+        return self.telling_steps(int(np.clip(len(self.detail_steps) * _ROW_BUDGET // (2 * self.rows), 20, 2000)))
 
     def _read(
         self,
@@ -159,12 +167,22 @@ class Extract:
     def _main(self, rows: pd.DataFrame) -> pd.DataFrame:
         return rows[rows["detail"].to_numpy(bool) & rows["parameter"].isin(list(self.main_parameters.values()))]
 
+    def _carry_frozen(self, layers: list[str], marks: np.ndarray) -> None:
+        """A frozen layer is recorded once, and then left out."""
+        trainable = set(self._weights["layer"][self._weights["trainable"].eq(True)])
+        latest = np.maximum.accumulate(np.where(marks != Mark.ABSENT, np.arange(marks.shape[1]), 0), axis=1)
+        frozen = np.take_along_axis(marks, latest, axis=1) == Mark.FROZEN
+        frozen[[layer not in trainable for layer in layers]] = True
+        marks[frozen & (marks == Mark.ABSENT)] = Mark.FROZEN
+
     def _grid(self, rows: pd.DataFrame, statistic: Statistic) -> Grid:
         values = rows[statistic.column].to_numpy(float)
         marks = marks_of(values, rows[statistic.state])
         if statistic.share:
             marks[marks == Mark.ZERO] = Mark.FINITE
             marks[np.isnan(values) & (statistic.record is ACTIVATIONS)] = Mark.ABSENT  # this layer has no such units
+        if rows.empty:
+            return Grid([], [], np.empty((0, 0)), np.empty((0, 0), np.int8))
         places, names = pd.factorize(rows["layer"])
         seen = set(names[np.unique(places[marks != Mark.ABSENT])])
         layers = [layer for layer in dict.fromkeys([*self.layers, *names]) if layer in seen]
@@ -175,9 +193,10 @@ class Extract:
         np.hypot.at(cells, at, np.where(marks == Mark.FINITE, values, 0)[down >= 0])
         np.maximum.at(ranks, at, _RANK[marks][down >= 0])
         shown = _WITHIN_LAYER[ranks]
-        if statistic.state == "grad_state":
-            skipped = self._flags["step"].to_numpy()[self._flags["skipped"].to_numpy(bool)]
-            shown[np.isin(steps, skipped) & (shown > Mark.FINITE)] = Mark.SKIPPED
+        if statistic.record is PARAMETERS:
+            self._carry_frozen(layers, shown)
+        if statistic.state == "grad_state" and (shown > Mark.FINITE).any():
+            shown[np.isin(steps, self._steps_where("skipped")) & (shown > Mark.FINITE)] = Mark.SKIPPED
         cells[~np.isin(shown, (Mark.FINITE, Mark.ZERO))] = np.nan
         return Grid([(name, name) for name in layers], [(step, step) for step in steps.tolist()], cells, shown)
 
