@@ -112,17 +112,29 @@ class Checkpoints:
         run_id, known_step, row["uri"] = _recall(row)
         row["step"] = step if known_step is None else known_step
         self.loads += 1
-        self._loads.append(restores.Load(self.loads, row["fingerprint"], samples, row["step"], run_id, in_use, row))
+        load = restores.Load(self.loads, row["fingerprint"], samples, row["step"], run_id, in_use, row)
+        if (recording := self._session.existing()) and recording.streams:
+            load.meant_for = recording.address.first_id
+        self._loads.append(load)
 
-    def examine(self, current: Callable[[], Mapping[str, restores.Sample]], after: int) -> restores.Outcome:
+    def examine(
+        self, current: Callable[[], Mapping[str, restores.Sample]], after: int, recording: Recording
+    ) -> restores.Outcome:
         """What became of the loads since the one numbered `after`, in the model that is about to train."""
-        loads = [load for load in list(self._loads) if load.number > after]
-        return restores.examine(loads, current()) if loads else restores.Outcome()
+        loads, run = [load for load in list(self._loads) if load.number > after], recording.address.first_id
+        for load in loads:
+            # Any later run may start from it, but only the first that trains can have lost it.
+            load.meant_for = load.meant_for or run
+            load.settled |= load.meant_for != run
+        outcome = restores.examine(loads, current()) if loads else restores.Outcome()
+        if outcome.lost:
+            outcome.lost.settled = True
+        return outcome
 
     def mattered(self, load: restores.Load, recording: Recording) -> None:
         """List a checkpoint that training began from, or should have. Several optimizers may say so of one."""
-        if load.listed_in != recording.address.run_id:
-            load.listed_in = recording.address.run_id
+        if load.listed_in != recording.address.first_id:
+            load.listed_in = recording.address.first_id
             _put(recording, "loaded", load.row)
 
     def logged(self, uri: str, step: int | None = None, recording: Recording | None = None) -> None:

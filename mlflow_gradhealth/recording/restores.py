@@ -32,6 +32,8 @@ class Load:
     in_use: Callable[[], bool]  # whether another model, such as a teacher, has run with these weights
     row: Row  # of `SAVES`
     applied: bool = False
+    settled: bool = False  # it is not, or not again, to be reported as lost
+    meant_for: str | None = None  # a run
     listed_in: str | None = None
     resumed_attempt: int | None = None
 
@@ -90,7 +92,9 @@ def examine(loads: list[Load], current: Mapping[str, Sample]) -> Outcome:
             if trained_since:
                 break
             outcome = outcome if outcome.restored else Outcome(restored=load)
-        elif len(gone) > len(scores) / 2 and not (outcome.restored or outcome.lost or load.applied or load.in_use()):
+        elif len(gone) > len(scores) / 2 and not (outcome.restored or outcome.lost or load.applied or load.settled):
+            if load.in_use():
+                continue
             layer = gone[0].rpartition("/" if "/" in gone[0] else ".")[0] or gone[0]
             outcome = Outcome(lost=load, share=len(gone) / len(scores), layer=layer)
     return outcome

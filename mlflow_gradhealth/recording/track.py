@@ -51,7 +51,7 @@ class Track:
         stream, checkpoints = self._find(recording), self._session.checkpoints
         if stream is None or self._loads_seen != checkpoints.loads:
             checkpoints.training_begins(recording, in_our_run=False)
-            outcome = checkpoints.examine(self._samples, self._loads_seen)
+            outcome = checkpoints.examine(self._samples, self._loads_seen, recording)
             self._loads_seen = checkpoints.loads
             stream = self._resume(recording, stream, outcome)
             if lost := outcome.lost:

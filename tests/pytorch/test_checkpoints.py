@@ -351,6 +351,13 @@ def test_restored_weights_that_are_lost_link_their_checkpoint(mistake, workspace
     finding = warnings_of(record(second)).iloc[0]
     assert (finding["rule"], finding["last_good_checkpoint"]) == ("weights-reset", str(workspace / "trained.pt"))
 
+    def unrelated():
+        train(mlp(seed=3), steps=5)
+        load("trained.pt")  # too late to be meant for this run, and not meant for the next
+
+    for _ in range(2):
+        assert "weights-reset" not in set(diagnose(record(unrelated))["rule"])
+
 
 def test_save_on_failure_keeps_the_weights_from_before_the_nan():
     before = []

@@ -47,8 +47,11 @@ def install(hooks: Hooks, forward: ForwardWatch) -> None:
     def patch_dynamo(frames: ModuleType) -> None:
         hooks.after(frames._TorchDynamoContext, "__init__", lambda _, context, *a, **k: equip(context), _FEATURE)
         if loaded_before:
-            for item in gc.get_objects():
-                if issubclass(type(item), frames._TorchDynamoContext):
+            kinds = [frames._TorchDynamoContext]
+            for kind in kinds:
+                kinds += kind.__subclasses__()
+            for item in gc.get_referrers(*kinds):  # an instance refers to its class
+                if type(item) in kinds:
                     equip(item)
 
     def without_hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:

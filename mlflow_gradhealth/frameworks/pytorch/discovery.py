@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -24,7 +25,7 @@ def census(known: Iterable[nn.Module]) -> Census:
     objects = gc.get_objects()
     # `isinstance` would ask each object for its class, which wakes lazy proxies.
     wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, (nn.Module, Optimizer))}
-    found = [item for item in objects if type(item) in wanted]
+    found = list(compress(objects, map(wanted.__contains__, map(type, objects))))
     del objects
     modules = {id(m): m for m in (*found, *known) if isinstance(m, nn.Module) and "_modules" in vars(m)}
     optimizers = [item for item in found if isinstance(item, Optimizer) and "param_groups" in vars(item)]
