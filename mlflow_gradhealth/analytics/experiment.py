@@ -65,7 +65,8 @@ def table(reader: Reader, judged: list[Verdict]) -> pd.DataFrame:
         row |= {name: getattr(profile, name) for name in ("peak_lr", "final_loss", "steps")}
         row |= {"status": verdict.status, "finding": first.get("rule")}
         row["baselines"] = ",".join(other["run_id"] for other in verdict.baselines.runs) or None
-        row["model_versions"] = ",".join(sorted(versions.get(row["run_id"], ()))) or None if first else None
+        registered = versions.get(verdict.run["run_id"], []) if first else []
+        row["model_versions"] = ",".join(sorted(registered)) or None
         rows.append(row)
     frame = pd.DataFrame(rows, columns=COLUMNS, dtype=object)
     frame["start_time"] = pd.to_datetime(frame["start_time"].astype(float), unit="s", utc=True).dt.round("ms")

@@ -32,7 +32,7 @@ def _wrecked(t: Training, typical: pd.Series) -> tuple[int, str] | None:
         level = signs.median(signs.recent(shares, t, 0.15))
         level = level[(level > 0.75) & (level > shares.min() + 0.3)]
         # Targets beyond an output's range pin it at any rate.
-        level = level if typical.max() > 0.5 else level.drop(t.output, errors="ignore")
+        level = level if typical.max() > 0.5 else level[level.index != t.output]
         if len(level):
             layer = level.idxmax()
             step = int(shares.index[shares[layer] > (level[layer] + shares[layer].min()) / 2][0])
