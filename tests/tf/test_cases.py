@@ -30,8 +30,8 @@ from tests.tf.support import batches, cross_entropy, data, events, first_finding
 def test_the_cause_is_named_and_the_twin_is_healthy(train, rule):
     finding = first_finding(record(lambda: train(0, True)))
     assert (finding["rule"], finding["severity"] != "info") == (rule, True)
-    if rule == "weights-reset":
-        assert "model" in finding["last_good_checkpoint"]
+    if rule == "weights-reset":  # the case deletes its checkpoint, which is therefore listed and not offered
+        assert "model" in gh.checkpoints(finding["run_id"]).query("action == 'loaded'")["path"].item()
     if rule == "zero-gradient":
         assert "sign" in finding["message"]
     twin = warnings_of(record(lambda: train(0, False)))

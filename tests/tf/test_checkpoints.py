@@ -72,7 +72,8 @@ def test_v1_saver_and_resuming():
                         saver.restore(session, path)
 
     run_id = record(training)
-    assert listed(run_id) == [(2, "model-2")]
+    assert listed(run_id) == [(2, "model-2")] * 2
+    assert list(gh.checkpoints(run_id)["action"]) == ["saved", "loaded"]
     steps = gh.history(run_id)
     assert list(steps["step"]) == [0, 1, 2, 3, 4, 2, 3]
     assert steps["attempt"].nunique() == 2

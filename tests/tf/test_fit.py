@@ -94,20 +94,21 @@ class TracedStep(OwnStep):
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.parametrize("kind", [Blocks, OwnStep, TracedStep])
-def test_subclassed_model_with_an_unused_layer(kind):
+@pytest.mark.parametrize(("kind", "xla"), [(Blocks, False), (OwnStep, False), (TracedStep, False), (TracedStep, True)])
+def test_subclassed_model_with_an_unused_layer(kind, xla):
     def build():
         keras.utils.set_random_seed(0)
         model = kind()
         model(data(1)[0])
         return model
 
-    run_id = same_with_and_without(lambda: fit(build(), keras.optimizers.SGD(0.1)))
+    run_id = same_with_and_without(lambda: fit(build(), keras.optimizers.SGD(0.1), jit_compile=xla))
     assert_matches(run_id, reference(build(), keras.optimizers.SGD(0.1), batches(6)))
     parameters = gh.history(run_id, "parameters")
     assert set(parameters.loc[parameters["layer"] == "spare", "grad_state"]) == {"none"}
     described = table(run_id, "layer").set_index("layer")
-    assert dict(described["ran"]) == {"(input)": True, "body/first": True, "head": True, "spare": False}
+    assert dict(described["ran"].drop("(input)", errors="ignore")) == {"body/first": True, "head": True, "spare": False}
+    assert gh.history(run_id, "activations").empty == (len(support.events(run_id, "unseen")) == 1) == xla
     assert described.loc["body/first", "curve"] == "tanh"
     assert warnings_of(run_id).empty
 

@@ -96,6 +96,28 @@ def test_clipping_and_accumulating_by_hand(traced):
     assert steps[["loss", "grad_norm", "backward_passes"]].values.tolist() == [pytest.approx([2 * loss, 2 * total, 2])]
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_recomputation_is_no_second_backward_pass(traced):
+    def training():
+        model, optimizer = mlp(), keras.optimizers.SGD(0.1)
+        saving = tf.recompute_grad(lambda x: model(x))
+
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = cross_entropy()(y, saving(x))
+            optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+        run = tf.function(step) if traced else step
+        for x, y in batches(3):
+            run(x, y)
+        return model.get_weights()
+
+    run_id = same_with_and_without(training)
+    assert_matches(run_id, reference(mlp(), keras.optimizers.SGD(0.1), batches(3)))
+    assert set(gh.history(run_id)["backward_passes"]) == {1}
+    assert warnings_of(run_id).empty
+
+
 class Dense(tf.Module):
     def __init__(self, kernel, bias):
         self.w, self.b = tf.Variable(kernel), tf.Variable(bias)
@@ -204,7 +226,9 @@ def test_numbers_on_an_accelerator_are_read_some_steps_later(monkeypatch):
     assert list(steps.loc[steps["detail"], "step"]) == [0, 9]
 
 
-def test_large_tensors_are_reduced_exactly():
+@pytest.mark.parametrize("on_host", [False, True])
+def test_large_tensors_are_reduced_exactly(on_host, monkeypatch):
+    monkeypatch.setattr(tensors, "on_host", lambda value: on_host)
     values = np.random.default_rng(0).normal(size=(300, 70)).astype("float32").clip(0)
     found, slow = tensors.ARRAYS.digest(tf.constant(values), -1, 2048), tensors.Digest.of(values, -1, 2048)
     for name in ("size", "total", "norm", "zeros", "non_finite", "unit_min", "unit_max", "sample"):

@@ -5,7 +5,6 @@ import weakref
 import zipfile
 
 import keras
-import mlflow
 import pytest
 import tensorflow as tf
 from keras.src.optimizers.base_optimizer import BaseOptimizer
@@ -31,6 +30,7 @@ class Trainable(tf.Module):
 
 def test_graphs_and_saved_models_are_untouched():
     def training():
+        keras.backend.clear_session()  # a file holds the names that Keras numbers
         module, model, x = Trainable(), mlp(), tf.ones(2)
         module.train(x)
         tf.saved_model.save(module, "module")
@@ -40,8 +40,8 @@ def test_graphs_and_saved_models_are_untouched():
         with zipfile.ZipFile("model.keras") as archive:
             saved = archive.read("model.weights.h5")
         ops = [op.name for op in module.train.get_concrete_function().graph.get_operations()]
-        served = tf.saved_model.load("exported").serve(data(1)[0])
-        return [tf.saved_model.load("module").train(x), served, saved, " ".join(ops)]
+        loaded = [tf.saved_model.load(folder) for folder in ("module", "exported")]
+        return [loaded[0].train(x), loaded[1].serve(data(1)[0]), saved, " ".join(ops)]
 
     assert gh.history(same_with_and_without(training)).groupby("model").size().to_dict() == {
         "Trainable": 1,
@@ -89,7 +89,20 @@ def test_a_model_is_not_kept_alive():
     del model
     for _ in range(3):
         gc.collect()
-    assert [reference() for reference in references] == [None] * 3
+    assert [reference() is None for reference in references] == [True] * 3
+
+
+def test_gradients_at_activations_are_freed():
+    seen = []
+
+    @tf.custom_gradient
+    def spy(x):
+        return x * 1, lambda gradient: seen.append(weakref.ref(gradient)) or gradient
+
+    model = mlp(lambda: keras.layers.Lambda(spy), lambda: keras.layers.Dense(8), lambda: keras.layers.Lambda(spy))
+    record(lambda: fit(model, steps=2, run_eagerly=True), log_every_n_steps=1)
+    gc.collect()
+    assert [reference() is None for reference in seen] == [True] * 4
 
 
 def test_the_steps_own_error_reaches_the_user():
@@ -124,10 +137,10 @@ def test_with_mlflows_own_autologging_in_either_order():
         tf.config.threading.set_inter_op_parallelism_threads(1)
         from tests.tf.support import fit, mlp, runs
 
-        theirs = [
+        theirs = [  # the general one first: it leaves alone a flavour that has been set by itself
+            lambda **how: mlflow.autolog(log_models=False, exclude_flavors=["sklearn"], **how),
             lambda **how: mlflow.tensorflow.autolog(log_models=False, checkpoint_monitor="loss", **how),
             lambda **how: mlflow.keras.autolog(log_models=False, **how),
-            lambda **how: mlflow.autolog(log_models=False, exclude_flavors=["sklearn"], **how),
         ]
         for number, (enable, ours_first) in enumerate((e, first) for e in theirs for first in (True, False)):
             for call in (gh.autolog, enable) if ours_first else (enable, gh.autolog):
@@ -138,7 +151,7 @@ def test_with_mlflows_own_autologging_in_either_order():
             assert run.info.status == "FINISHED"
             assert {"loss", "gradhealth/grad_norm"} <= set(run.data.metrics), run.data.metrics
             assert len(gh.history(run.info.run_id)) == 4
-            if enable is theirs[0]:
+            if enable is theirs[1]:
                 saved = gh.checkpoints(run.info.run_id).iloc[-1]
                 assert saved["step"] == 4 and saved["uri"].startswith(f"runs:/{run.info.run_id}/checkpoints"), saved
             enable(disable=True)
@@ -157,7 +170,7 @@ def test_keras_on_pytorch_is_recorded_once():
 
         def build():
             keras.utils.set_random_seed(0)
-            stack = [keras.layers.Dense(8, "relu", name="hidden"), keras.layers.Dropout(0.2, name="dropout")]
+            stack = [keras.layers.Dense(8, "relu", name="hidden"), keras.layers.Dropout(0.2, seed=1, name="dropout")]
             return keras.Sequential([keras.Input((8,)), *stack, keras.layers.Dense(3, name="head")], name="net")
 
         def training(**how):

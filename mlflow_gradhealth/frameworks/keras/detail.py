@@ -66,7 +66,7 @@ class Detail:
         layout, look = self._layout, look or Look(opaque=True)
         foreign = {m.layer for key, m in layout.members.items() if self._holders.get(key) == "other"}
         best: dict[str, tuple[LayerInfo, Point]] = {}
-        for point in sorted(look.points, key=lambda point: point.number):
+        for point in sorted(look.points, key=lambda point: (point.number, point.part != INPUT)):
             info = self._info(point)
             if info and (info.layer not in best or (point.output and not best[info.layer][1].output)):
                 best[info.layer] = (info, point)

@@ -1,5 +1,6 @@
 """What is known of one forward pass: the layers that ran, their outputs, and what its operations gave away."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,13 @@ class Trail:
     def __init__(self, depth: int, clock: Callable[[], int] = int) -> None:
         self.calls: list[Call] = []
         self.depth, self.clock = depth, clock
+        self.room = math.inf  # entries of outputs that it may still hold
+
+    def add(self, layer: Any, output: Any, inputs: Any) -> None:
+        if self.room < math.inf and inputs is None:
+            self.room -= entries(output)
+            output = output if self.room >= 0 else None
+        self.calls.append(Call(layer, self.clock(), output, inputs))
 
 
 @dataclass
@@ -91,6 +99,12 @@ class Look:
             found = None if value is None else arrays.digest(value, point.unit_axis, ACTIVATION_SAMPLE)
             points.append(replace(point, tensor=None, output=found if isinstance(found, Digest) else None))
         return replace(self, points=points, sightings=list(self.sightings), unseen=list(self.unseen))
+
+
+def entries(value: Any) -> int:
+    """The size of a tensor that has its values; 0 for anything else."""
+    shape = value._shape_tuple() if hasattr(value, "_numpy") else None
+    return 0 if shape is None else math.prod(shape)
 
 
 def first(value: Any, usable: Callable[[Any], bool]) -> Any:

@@ -17,8 +17,10 @@ _ROLES = {
 _LEAKY = ("leaky_relu", "elu", "selu", "celu", "gelu", "silu", "swish", "mish", "hard_silu", "hard_swish")
 _CURVE_OF_FUNCTION = {
     **dict.fromkeys(_LEAKY, Curve.LEAKY),
-    **{"relu": Curve.RELU, "relu6": Curve.RELU, "tanh": Curve.TANH, "sigmoid": Curve.SIGMOID},
-    **{"softmax": Curve.SOFTMAX, "softmax_v2": Curve.SOFTMAX},
+    **dict.fromkeys(("relu", "relu6"), Curve.RELU),
+    **dict.fromkeys(("softmax", "softmax_v2"), Curve.SOFTMAX),
+    "tanh": Curve.TANH,
+    "sigmoid": Curve.SIGMOID,
 }
 _CURVE_OF_CLASS = {"LeakyReLU": Curve.LEAKY, "PReLU": Curve.LEAKY, "ELU": Curve.LEAKY, "Softmax": Curve.SOFTMAX}
 

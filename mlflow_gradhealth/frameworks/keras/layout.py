@@ -1,7 +1,6 @@
 """The names of what one optimizer trains. Layers are held weakly, so no model is kept alive."""
 
 import gc
-import os
 import re
 import sys
 import weakref
@@ -164,12 +163,17 @@ def _own_name(variable: Any) -> str:
 
 def _group_names(groups: list[Group], names: dict[int, str]) -> list[str]:
     """The scope that a group's variables share, else that of its operations, else its kernel's name."""
-    shared = [re.sub(r"[./]?[^./]*$", "", os.path.commonprefix([names[key] for key in g.keys])) for g in groups]
+    shared = [_common_scope([names[key] for key in group.keys]) for group in groups]
     uses, scopes = Counter(shared), Counter(group.scope for group in groups)
     return [
         scope if scope and uses[scope] == 1 else g.scope if g.scope and scopes[g.scope] == 1 else names[g.keys[0]]
         for g, scope in zip(groups, shared, strict=True)
     ]
+
+
+def _common_scope(names: list[str]) -> str:
+    scopes = [names[0][: end.start()] for end in re.finditer(r"[./]", names[0])]
+    return max((s for s in scopes if all(name.startswith((f"{s}.", f"{s}/")) for name in names)), key=len, default="")
 
 
 def _unique(name: str, taken: set[str]) -> str:

@@ -4,9 +4,12 @@ import itertools
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ...recording import restores
 from ...recording.restores import SAMPLE_LIMIT, Sample
@@ -16,41 +19,77 @@ from .forward import Arrays
 from .layout import Member
 
 
+@dataclass
+class _Load:
+    samples: dict[str, Sample]
+    into: set[int] | None  # keys of the variables that it filled, if known
+    initialised: set[int] = field(default_factory=set)  # keys of those whose initialiser ran after it
+    judged: bool = False  # a model has trained since, so it is no fault of the next one that it lacks these weights
+
+
 class Loads:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._recent: deque[dict[str, Sample]] = deque(maxlen=8)
+        self._recent: deque[_Load] = deque(maxlen=8)
         self._numbers = itertools.count()
         self._called: dict[int, tuple[weakref.ref[Any], int]] = {}  # models, and the loads before their last call
+        self._filled: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # models, and their load
+        self._used: set[int] = set()  # loads whose model ran, and has since been dropped
 
     def called(self, model: Any) -> None:
         if self._recent:
-            key, called = id(model), self._called
-            called[key] = (weakref.ref(model, lambda _: called.pop(key, None)), self._session.checkpoints.loads)
+            key, called, used = id(model), self._called, self._used
+            load = self._filled.get(model, -1) if isinstance(model, Hashable) else -1
+
+            def dropped(_: Any) -> None:
+                called.pop(key, None)
+                used.add(load)
+
+            called[key] = (weakref.ref(model, dropped), self._session.checkpoints.loads)
 
     def loaded(
-        self, arrays: Arrays, file: Path, values: Iterable[Any], path: Path | None = None, step: int | None = None
+        self,
+        arrays: Arrays,
+        file: Path,
+        values: Iterable[Any],
+        path: Path | None = None,
+        step: int | None = None,
+        into: Any = None,
     ) -> None:
         checkpoints = self._session.checkpoints
         samples = {f"tensor{next(self._numbers)}": _sample(arrays, value) for value in values if _size(value)}
         if samples:
-            self._recent.append(samples)
+            self._recent.append(_Load(samples, None if into is None else set(map(kinds.key, into.weights))))
             since = checkpoints.loads
+            if into is not None and isinstance(into, Hashable):
+                self._filled[into] = since
             checkpoints.loaded(file, samples, path=path, step=step, in_use=lambda: self._in_use(arrays, samples, since))
 
-    def matched(self, arrays: Arrays, members: Sequence[Member]) -> dict[str, Sample]:
+    def initialised(self, keys: Iterable[int]) -> None:
+        if self._recent:
+            self._recent[-1].initialised.update(keys)
+
+    def matched(self, arrays: Arrays, members: Sequence[Member], untrained: bool) -> dict[str, Sample]:
         """Samples of the weights, each named after its layer and the loaded tensor that is most like it."""
         members = [member for member in members if _size(member.variable)]
         members = [member for member in members if len(member.variable.shape) > 1] or members
         current = [_sample(arrays, value) for value in arrays.read([member.variable for member in members])]
         named = {}
-        for loaded in self._recent:
-            twins = [_twin(sample, loaded) for sample in current]
-            matrices = sum(len(sample.shape) > 1 for sample in loaded.values()) or len(loaded)
-            # One shape in common is chance.
-            if 2 * sum(twin is not None for twin in twins) > min(len(current), matrices):
-                pairs = zip(members, current, twins, strict=True)
-                named |= {f"{member.layer}/{twin[0]}": sample for member, sample, twin in pairs if twin}
+        for load in self._recent:
+            twins = [_twin(sample, load.samples) for sample in current]
+            matrices = sum(len(sample.shape) > 1 for sample in load.samples.values()) or len(load.samples)
+            if 2 * sum(twin is not None for twin in twins) <= min(len(current), matrices):
+                continue  # a shape or two in common is chance
+            judged, load.judged = load.judged, True
+            if judged and 2 * sum(twin is not None and twin[1] == 1 for twin in twins) < len(twins):
+                continue
+            for member, sample, twin in zip(members, current, twins, strict=True):
+                key = kinds.key(member.variable)
+                # Weights drawn from the same seed resemble the trained ones, and yet hold nothing of the checkpoint.
+                anew = key in load.initialised or (untrained and load.into is not None and key not in load.into)
+                if twin:
+                    blank = Sample(sample.shape, np.zeros_like(sample.values))
+                    named[f"{member.layer}/{twin[0]}"] = blank if anew and twin[1] < 1 else sample
         return named
 
     def _in_use(self, arrays: Arrays, loaded: Mapping[str, Sample], since: int) -> bool:
@@ -60,7 +99,7 @@ class Loads:
                 for value in arrays.read([weight for weight in model.weights if len(weight.shape) > 1][:4]):
                     if _size(value) and (twin := _twin(_sample(arrays, value), loaded)) and twin[1] == 1:
                         return True
-        return False
+        return since in self._used
 
 
 def _size(value: Any) -> int:

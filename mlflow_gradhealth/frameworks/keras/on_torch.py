@@ -29,7 +29,7 @@ class TorchArrays:
         return [kinds.raw(variable).detach().clone() for variable in variables]
 
     def host(self, value: Any) -> np.ndarray:
-        return np.asarray((value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy())
+        return np.asarray((value.float() if value.dtype == torch.bfloat16 else value).to("cpu", copy=True).numpy())
 
     def digest(self, value: Any, unit_axis: int, limit: int) -> Digest | State:
         return tensors.digest(value, unit_axis, limit)

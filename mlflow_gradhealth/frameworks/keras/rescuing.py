@@ -30,11 +30,17 @@ def variables(layout: Layout, optimizer: Any) -> list[Any]:
     return list({kinds.key(variable): variable for variable in found}.values())
 
 
+def averages(layout: Layout, kept: Mapping[int, tuple[Any, Any]]) -> dict[int, tuple[Any, Any]]:
+    """Those of `kept` that a forward pass may change."""
+    keys = (kinds.key(variable) for root in layout.roots() for variable in root.weights)
+    return {key: kept[key] for key in keys if key not in layout.members}
+
+
 def rescue(
     session: Session, stream: Stream, layout: Layout, arrays: Arrays, kept: Mapping[int, tuple[Any, Any]]
 ) -> None:
     model = _model(layout)
-    digests = [arrays.digest(kept[key][1], -1, 1024) for key in layout.members if key in kept]
+    digests = [arrays.digest(value, -1, 1024) for variable, value in kept.values() if "float" in str(variable.dtype)]
     intact = not any(isinstance(digest, Digest) and digest.non_finite for digest in digests)
 
     def write_model(path: Path) -> None:

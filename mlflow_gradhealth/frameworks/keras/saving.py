@@ -26,7 +26,7 @@ def install(loop: Loop) -> None:
             optimizer = getattr(model, "optimizer", None)
             step = optimizers.updates_done(optimizer) if kinds.is_a(optimizer, "BaseOptimizer") else 0
             values = (loop.arrays.read([weight])[0] for weight in weights)
-            loop.loads.loaded(loop.arrays, found[0], values, found[1], step or None)
+            loop.loads.loaded(loop.arrays, found[0], values, found[1], step or None, model)
 
     def loaded_into(_: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         loaded(model, filepath)

@@ -88,6 +88,7 @@ class Trainee:
         self._track: Track | None = None
         self._arrays: Arrays | None = None
         self._described: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._averages: dict[int, tuple[Any, Any]] = {}
         self._accumulated: list[Numbers] = []
         self._lagging: deque[tuple[Step, Callable[[], Numbers]]] = deque()
         # Passes that no optimizer follows look like accumulation at first, so their readings wait here.
@@ -111,9 +112,9 @@ class Trainee:
         keys: Sequence[int],
         look: Look | None,
         recording: Recording | None = None,
-        broken: bool = False,
+        broken: bool | None = None,
     ) -> Step | None:
-        """None if there can be no run. `broken` says that the step is already known to be non-finite."""
+        """None if there can be no run. `broken` is None if the forward pass is yet to run, and else its verdict."""
         self._arrays = arrays
         if keys is not self._keys and keys != self._keys:
             self._adopt(variables, keys, look)
@@ -131,6 +132,9 @@ class Trainee:
         if options.save_on_failure and stream:
             everything = rescuing.variables(self.layout, self.optimizer())
             step.weights = {kinds.key(v): (v, x) for v, x in zip(everything, arrays.read(everything), strict=True)}
+            # A bad batch is in the moving averages by now. The step before saw them last without it.
+            earlier, self._averages = self._averages, rescuing.averages(self.layout, step.weights)
+            step.weights |= earlier if broken else {}
         return step
 
     def open_detail(self, step: Step) -> None:
@@ -245,7 +249,7 @@ class Trainee:
 
     def _samples(self) -> dict[str, Sample]:
         assert self._arrays
-        return self.loop.loads.matched(self._arrays, list(self.layout.members.values()))
+        return self.loop.loads.matched(self._arrays, list(self.layout.members.values()), self.stream is None)
 
 
 def _reading(step: Step, numbers: Numbers) -> StepReading:

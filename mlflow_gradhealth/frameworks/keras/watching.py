@@ -6,7 +6,6 @@ from typing import Any
 import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from .forward import Call
 from .loop import Loop
 
 
@@ -24,7 +23,7 @@ def install(loop: Loop) -> None:
         if thread.trails and not in_symbolic_scope():
             for trail in thread.trails:
                 inputs = (args[:1] or tuple(kwargs.values())[:1]) if depth == trail.depth else None
-                trail.calls.append(Call(layer, trail.clock(), output, inputs))
+                trail.add(layer, output, inputs)
         return output
 
     loop.session.hooks.wrap(keras.Layer, "__call__", call, "Recording the activations of Keras layers")

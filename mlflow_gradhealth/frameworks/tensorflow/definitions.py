@@ -84,6 +84,21 @@ def copy(definition: Any, renamed: Mapping[str, str]) -> Any:
     return result
 
 
+def lift(definition: Any, callee: str, replacement: str, added: Sequence[Any]) -> Any:
+    """A copy whose one call of `callee` calls `replacement`, and passes on its `added` outputs. Else None."""
+    result = copy(definition, {})
+    nodes = [node for node in result.node_def if any(function.name == callee for function in _functions(node))]
+    if len(nodes) != 1 or nodes[0].op != "StatefulPartitionedCall":
+        return None
+    node, types = nodes[0], nodes[0].attr["Tout"].list.type
+    node.attr["f"].func.name = replacement
+    node.attr.pop("_output_shapes", None)
+    for output in added:
+        _add_output(result, f"{node.name}:output:{len(types)}", tf.as_dtype(output.type))
+        types.append(output.type)
+    return result
+
+
 class Source:
     """A definition, with the graph that it was made from."""
 
@@ -166,7 +181,7 @@ class Source:
     def _pure_nodes(self, library: Library) -> tuple[dict[str, Any], set[str]]:
         """The nodes without their control inputs, and the names of those that depend on nothing harmful."""
         nodes = {node.name: node for node in copy(self.definition, {}).node_def}
-        fine: set[str] = set()
+        users: dict[str, list[str]] = {}
         for node in nodes.values():
             earlier = [nodes[name[1:]] for name in node.input if name[1:] in nodes and name[0] == "^"]
             node.input[:] = [_result(nodes[_node(n)], n) if ":" in n else n for n in node.input if n[0] != "^"]
@@ -176,9 +191,15 @@ class Source:
                 node.op, node.input[:] = "Identity", [writes[0].input[1]]
                 node.attr["T"].CopyFrom(node.attr["dtype"])
                 del node.attr["dtype"]
-            if all(_node(name) in fine for name in node.input if ":" in name) and library.harmless(node):
-                fine.add(node.name)
-        return nodes, fine
+            for name in node.input:
+                users.setdefault(_node(name) if ":" in name else "", []).append(node.name)
+        stack = [name for name, node in nodes.items() if not library.harmless(node)]
+        tainted = set(stack)
+        while stack:
+            more = set(users.get(stack.pop(), ())) - tainted
+            tainted |= more
+            stack += more
+        return nodes, nodes.keys() - tainted
 
 
 def _node(tensor_name: str) -> str:

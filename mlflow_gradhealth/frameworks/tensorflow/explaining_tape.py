@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import backprop, record
+from tensorflow.python.eager import record
 
 from ...errors import GradHealthError
 from .. import answers
 from ..answers import Answer
 from ..keras import kinds
-from . import tensors
+from . import backward, tensors
 from .operations import Op
 
 _SELECTIONS = {"Max", "Min", "TopKV2"}
@@ -31,9 +30,8 @@ class _Blame:
         self._by_gradient: dict[int, tuple[Any, str, str | None]] = {}
         self._latest: dict[str, str | None] = {}
 
-    def __call__(self, kind: Any, attrs: Any, count: int, inputs: Any, outputs: Any, taken: Any, *rest: Any) -> Any:
-        given = backprop._gradient_function(kind, attrs, count, inputs, outputs, taken, *rest)
-        name = Op(0, tf.compat.as_str(kind), (), ()).name
+    def __call__(self, kind: str, inputs: Any, outputs: Any, taken: Any, given: Any) -> Any:
+        name = Op(0, kind, (), ()).name
         taken = [gradient for gradient in taken if gradient is not None]
         states = [_measure(gradient)[0] for gradient in taken]
         results = [gradient for gradient in tf.nest.flatten(given) if gradient is not None]
@@ -43,7 +41,7 @@ class _Blame:
             state = _measure(result)[0]
             inherited = state in states if state != "zero" else set(states) == {"zero"}
             blamed = self.of(taken[states.index(state)], state) if inherited else name
-            if state == "sparse" and not inherited and tf.compat.as_str(kind) not in _SELECTIONS:
+            if state == "sparse" and not inherited and kind not in _SELECTIONS:
                 blamed = next((self.of(g, "sparse") for g in taken if id(g) in self._by_gradient), None)
             self._by_gradient[id(result)] = (result, state, blamed)
             self._latest[state] = blamed
@@ -112,14 +110,12 @@ def _run(target: Any, sources: list[Any], tape: Any) -> _Replay:
     if tape._recording and not tape._persistent:
         tape._pop_tape()
     recording, tape._recording = tape._recording, False  # it records nothing now, and need not warn that it does
-    pywrap_tfe.TFE_Py_RegisterGradientFunction(blame)
     try:
-        with tensors.untaped():
+        with tensors.untaped(), backward.listening(blame):
             # Past our own hook: this is no training step.
             gradients = inspect.unwrap(tf.GradientTape.gradient)(tape, target, sources)
     finally:
         tape._recording = recording
-        pywrap_tfe.TFE_Py_RegisterGradientFunction(backprop._gradient_function)
     replay = _Replay(target, sources, gradients, blame)
     replay.taped = taped
     if not tape._persistent:

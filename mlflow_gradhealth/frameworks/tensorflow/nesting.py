@@ -21,14 +21,13 @@ from .tensors import SAFE_HIGH, SAFE_LOW
 class Nest:
     """Stands in for the inner function. The callbacks run on TensorFlow's threads, while the caller waits."""
 
-    def __init__(self, name: str, definition: Any, graph: Any, stations: Sequence[Station]) -> None:
+    def __init__(self, name: str, definition: Any, stations: Sequence[Station], specs: Sequence[Any]) -> None:
         self._stations = stations
         self._place: tuple[Loop, Recording] | None = None
         self._visits: dict[Station, Visit | None] = {}
         self._stepped: dict[Trainee, None] = {}
         self._forward = {station: station.forward() for station in stations}
         self._xla = definition.attr[definitions.XLA] if definitions.compiled(definition) else None
-        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs]
         types = [tf.as_dtype(output.type) for output in definition.signature.output_arg]
         self._function = notes.traced_apart(partial(self._stand_in, name, types), specs)
         self.name: str = self._function.name.decode()
@@ -57,7 +56,7 @@ class Nest:
         for station, (detail, _) in zip(self._stations, plans, strict=True):
             results, at = outputs[at : at + station.results], at + station.results
             halves = results[0][: sum(station.site.present)]
-            odd = tf.reduce_any((halves <= SAFE_LOW**2 / 2) | (halves >= SAFE_HIGH**2 / 2))
+            odd = ~tf.reduce_all((halves > SAFE_LOW**2 / 2) & (halves < SAFE_HIGH**2 / 2))
             report = partial(self._report, partial(self._finish, station))
             with tf.control_dependencies(done):
                 done = [tf.cond(detail | odd, partial(report, results), partial(report, results[:1]))]

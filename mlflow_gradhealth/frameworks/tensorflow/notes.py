@@ -14,7 +14,7 @@ from tensorflow.python.ops import control_flow_util
 from ..keras import kinds
 from ..keras.forward import Look
 from . import summary
-from .operations import Flow
+from .operations import Flow, last_number
 from .summary import Taps
 from .tensors import Rows
 
@@ -34,7 +34,7 @@ class Traced:
     outputs: list[Any]
     look: Look
     flow: Flow
-    through: list[tuple[Any, Any]]  # tensors of the forward pass, each with its gradient
+    through: list[tuple[Any, Any]]  # gradients on the way, each after its key for `Flow.passage`
     replica: int
     applied: set[int] = field(default_factory=set)
     clipped: bool = False
@@ -46,7 +46,7 @@ class Site:
     def __init__(self, graph: Any, optimizer: Any, variables: Sequence[Any]) -> None:
         self.optimizer = weakref.ref(optimizer) if optimizer is not None else None
         self.variables, self.keys = list(variables), [kinds.key(variable) for variable in variables]
-        self.number: int = graph.version  # of the last operation before the update
+        self.number = last_number(graph)  # of the last operation before the update
         self.compiled = bool(control_flow_util.GraphOrParentsInXlaContext(graph))
         self.repeated = False  # the graph has other updates by this optimizer, so the weights between are not seen
         self.constant = False  # its gradients were computed before the graph was

@@ -44,8 +44,13 @@ def behind(tensors: Iterable[Any]) -> list[Op]:
             if tensor.op not in found:
                 found.add(tensor.op)
                 stack.append(tensor.op)
-    ops = (Op(op._id, op.type, list(op.inputs), op.outputs, op.name.rpartition("/")[0]) for op in found)
+    ops = (Op(op._id, op.type, list(op.inputs), list(op.outputs), op.name.rpartition("/")[0]) for op in found)
     return sorted(ops, key=lambda op: op.number)
+
+
+def last_number(graph: Any) -> int:
+    """The number of the graph's newest operation."""
+    return int(ops[-1]._id) if (ops := graph.get_operations()) else 0
 
 
 def differentiable(tensor: Any) -> bool:
@@ -71,6 +76,9 @@ class Flow:
                 self.path.append(op)
                 self._used.update(map(id, op.inputs))
         self.path.reverse()
+        self.by_type: dict[str, list[Op]] = {}
+        for op in self.path:
+            self.by_type.setdefault(op.type, []).append(op)
 
     def carries(self, tensor: Any) -> bool:
         return id(tensor) in self._fed and id(tensor) in self._used
@@ -168,19 +176,23 @@ class Flow:
                 return [Sighting(Event.NON_FINITE_FORWARD, op.name, op.number)] if known else []
         return []
 
-    def passage(self, gradient: Mapping[int, float]) -> list[Sighting]:
-        """Where the gradient dies or turns non-finite, given its norm by the id of each tensor. Last first."""
+    def passage(self, gradient: Mapping[Any, float]) -> list[Sighting]:
+        """Where the gradient dies or turns non-finite, nearest the loss first.
+
+        A norm's key is the id of a tensor; or an operation's number and that id, for that operation's share alone.
+        """
         found, broken = [], False
         for op in reversed(self.path):
-            taken = [1.0 if any(t is target for target in self.targets) else gradient.get(id(t)) for t in op.outputs]
+            sizes = {id(t): gradient.get((op.number, id(t)), gradient.get(id(t))) for t in (*op.inputs, *op.outputs)}
+            taken = [1.0 if any(t is target for target in self.targets) else sizes[id(t)] for t in op.outputs]
             incoming = sum(size for size in taken if size is not None)
-            given = [gradient[id(tensor)] for tensor in op.inputs if id(tensor) in gradient]
+            given = [size for tensor in op.inputs if (size := sizes[id(tensor)]) is not None]
             if not given or not math.isfinite(incoming) or op.type in PASSES - {"Cast"}:
                 continue
             if not math.isfinite(sum(given)):
                 # A tensor's gradient is a sum, so the blame lies with this operation only if no other uses it.
-                spoiled = [t for t in op.inputs if not math.isfinite(gradient.get(id(t), 0.0))]
-                if not broken and any(self._sole_user(op, tensor) for tensor in spoiled):
+                spoiled = [t for t in op.inputs if not math.isfinite(sizes[id(t)] or 0.0)]
+                if not broken and any((op.number, id(t)) in gradient or self._sole_user(op, t) for t in spoiled):
                     found.append(Sighting(Event.NON_FINITE_BACKWARD, op.name, op.number))
                     broken = True
             elif incoming and not any(given):

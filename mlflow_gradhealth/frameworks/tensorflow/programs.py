@@ -1,10 +1,11 @@
-"""Runs our copy of a traced function in its place. The function itself, which may be saved or converted, is as it was."""
+"""Runs our copy of a traced function in its place. The function itself, which may be saved, stays as it is."""
 
 import itertools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.ops import handle_data_util
@@ -24,7 +25,7 @@ class Program:
     def __init__(self, function: Any, graphs: dict[str, Any]) -> None:
         self._library, self._graphs = Library(), graphs
         self._nests: list[Nest] = []
-        self._replaced: dict[tuple[str, bool], str | None] = {}
+        self._replaced: dict[str, str | None] = {}
         self._outputs = function.function_type.flat_outputs
         name = function.name.decode()
         definition, self._stations = self._edited(name, False)
@@ -38,29 +39,48 @@ class Program:
         """The copy, or None if the function holds no update."""
         definition, graph = self._library.get(name), self._graphs.get(name)
         compiled = compiled or definitions.compiled(definition)
-        inner = {callee: self._inner(callee, compiled) for callee in definitions.callees(definition)}
-        renamed = {old: new for old, new in inner.items() if new}
-        sites = notes_of(graph).all_sites(graph) if graph else []
-        if renamed:
-            definition = definitions.copy(definition, renamed)
-        if not sites:
-            return definition if renamed else None, []
-        source = Source(definition, graph)
-        return source.with_summaries(sites), [Station(site, source, self._library) for site in sites]
+        stations: list[Station] = []
+        if compiled:
+            edited, stations = self._lifted(definition)
+        else:
+            inner = {callee: self._inner(callee) for callee in definitions.callees(definition)}
+            renamed = {old: new for old, new in inner.items() if new}
+            edited = definitions.copy(definition, renamed) if renamed else None
+        if not (sites := notes_of(graph).all_sites(graph) if graph else []):
+            return edited, stations
+        source = Source(edited or definition, graph)
+        return source.with_summaries(sites), stations + [Station(site, source, self._library) for site in sites]
 
-    def _inner(self, name: str, compiled: bool) -> str | None:
-        if (name, compiled) not in self._replaced:
-            definition, stations = self._edited(name, compiled)
-            replacement = None
-            if definition and compiled:
-                warn_once("an update in a loop or an inner tf.function of an XLA-compiled function is not recorded.")
-            elif stations:
-                self._nests.append(Nest(self._library.add(definition), definition, self._graphs[name], stations))
+    def _lifted(self, definition: Any) -> tuple[Any, list[Station]]:
+        """Compiled code cannot call back, but a plain call of an inner function can pass its numbers on."""
+        edited, stations = None, []
+        for callee in sorted(definitions.callees(definition)):
+            inner, found = self._edited(callee, True)
+            if not found:
+                continue
+            added = inner.signature.output_arg[-sum(station.results for station in found) :]
+            if lifted := definitions.lift(edited or definition, callee, self._library.add(inner), added):
+                edited, stations = lifted, stations + found
+                for station in found:
+                    station.lifted = True
+            else:
+                warn_once("an update in a loop, a branch or a repeated call inside XLA-compiled code is not recorded.")
+        return edited, stations
+
+    def _inner(self, name: str) -> str | None:
+        if name not in self._replaced:
+            definition, stations = self._edited(name, False)
+            replacement = self._library.add(definition) if definition else None
+            if replacement and stations:
+                self._nests.append(Nest(replacement, definition, stations, self._inputs(name)))
                 replacement = self._nests[-1].name
-            elif definition:
-                replacement = self._library.add(definition)
-            self._replaced[name, compiled] = replacement
-        return self._replaced[name, compiled]
+            self._replaced[name] = replacement
+        return self._replaced[name]
+
+    def _inputs(self, name: str) -> list[Any]:
+        if graph := self._graphs.get(name):
+            return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs]
+        return [tf.TensorSpec(None, argument.type) for argument in self._library.get(name).signature.input_arg]
 
     def run(self, loop: Loop, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
         with tensors.untaped():

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.checkpoint import async_checkpoint_helper, checkpoint, checkpoint_context
 from tensorflow.python.training.saver import Saver
 
+from ...errors import guarded
 from ..keras.loop import Loop
 from .tensors import ARRAYS
 
@@ -37,15 +38,17 @@ def install(loop: Loop) -> None:
             reader = tf.train.load_checkpoint(os.fspath(prefix))
             loop.loads.loaded(ARRAYS, file, map(reader.get_tensor, _weights(reader)), Path(prefix))
 
-    def copied(*args: Any, **kwargs: Any) -> None:
-        moments.append(checkpoints.moment())
+    def handed_off(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        moments.append(guarded(checkpoints.moment)())
+        return original(*args, **kwargs)
 
     def checkpoint_read(_: Any, owner: Any, save_path: Any, *args: Any, **kwargs: Any) -> None:
         read(save_path)
 
     hooks.after(checkpoint.Checkpoint, "_write", checkpoint_written, _FEATURE)
     hooks.after(checkpoint.Checkpoint, "read", checkpoint_read, _FEATURE)
-    hooks.after(async_checkpoint_helper.AsyncCheckpointHelper, "_copy_to_cpu", copied, _FEATURE)
+    for name in ("_write", "save"):
+        hooks.wrap(async_checkpoint_helper.AsyncCheckpointHelper, name, handed_off, _FEATURE)
     hooks.after(Saver, "save", written, _FEATURE)
     hooks.after(Saver, "restore", lambda _, saver, sess, save_path: read(save_path), _FEATURE)
 

@@ -22,6 +22,7 @@ from .notes import Site
 from .tensors import ARRAYS
 
 IMPURE = "activations that depend on raw `tf.random`, on Python code or on an iterator read inside the step"
+_LIFTED = "activations in a tf.function that XLA-compiled code calls"
 _INQUIRIES = 4  # of a step that stays broken
 
 
@@ -40,9 +41,10 @@ class Station:
     def __init__(self, site: Site, source: Source, library: Library) -> None:
         self.site, self._source, self._library = site, source, library
         self.results = len(site.summary.outputs)
+        self.lifted = False  # its numbers come through a caller, so its own arguments are not at hand
         self._known: weakref.ref[Trainee] | None = None
         self._forward: tuple[str | None, list[Any]] | None = None
-        self._backward: tuple[str, list[int], int] | None = None
+        self._backward: tuple[str, list[Any], int] | None = None
         self._inquiries = 0
 
     def trainee(self, loop: Loop) -> tuple[Trainee, bool]:
@@ -68,6 +70,8 @@ class Station:
 
     def forward(self) -> tuple[str | None, list[Any]]:
         """The name of a function that gives the activations, and the tensors that it gives."""
+        if self.lifted:
+            return None, []
         if self._forward is None:
             points = self.site.first.look.points if self.site.first else []
             wanted = [point.tensor for point in points if point.tensor is not None]
@@ -90,19 +94,21 @@ class Station:
             found = dict(zip(map(id, given), values, strict=False))
             visit.look = first.look.digested(ARRAYS, [found.get(id(point.tensor)) for point in first.look.points])
             if len(given) < sum(point.tensor is not None for point in first.look.points):
-                visit.look.unseen.append(IMPURE)
+                visit.look.unseen.append(_LIFTED if self.lifted else IMPURE)
 
     @guarded
     def finish(self, visit: Visit, results: Sequence[Any], arguments: Sequence[Any] | None = None) -> None:
         """`arguments` are those of the function, if it can be replayed now."""
         site, step, loop = self.site, visit.step, visit.loop
+        arguments = None if self.lifted else arguments
         optimizer = site.optimizer and site.optimizer()
         waits = visit.detail or step is None or step.weights or optimizers.accumulation(optimizer) > 1
         if step and step.stream and site.passes and not waits and not tensors.on_host(results[0]):
             visit.trainee.finish_later(step, partial(self._numbers, optimizer, results[:1]))
             return
         numbers = self._numbers(optimizer, results)
-        if step and step.stream and step.weights and not step.detail and numbers.broken and not step.stream.broken:
+        born = bool(step and step.stream and numbers.broken and not step.stream.broken)
+        if born and step and step.weights and not step.detail and len(results) > 1:
             visit.trainee.open_detail(step)
             if arguments is not None:
                 self.peek(visit, self._rewound(step, arguments))
@@ -145,8 +151,8 @@ class Station:
             made = [tensor for op in first.flow.ops for tensor in op.outputs if tensor.dtype.is_floating]
             wanted = [*made, *(gradient for _, gradient in first.through)]
             definition, reached = self._source.replay(wanted, self._library, sizes=True)
-            subjects = zip([*made, *(tensor for tensor, _ in first.through)], reached, strict=True)
-            ids = [id(tensor) for tensor, good in subjects if good]
+            subjects = zip([*map(id, made), *(key for key, _ in first.through)], reached, strict=True)
+            ids = [key for key, good in subjects if good]
             self._backward = (self._library.add(definition), ids, sum(reached[: len(made)]))
         name, ids, count = self._backward
         sizes = [float(size) for size in _call(name, self._rewound(step, arguments), len(ids))] if ids else []

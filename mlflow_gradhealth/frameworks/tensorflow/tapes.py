@@ -18,15 +18,16 @@ from ..keras import forward, kinds
 from ..keras.forward import LOGITS, Look, Trail
 from ..keras.loop import Loop
 from ..keras.trainee import Numbers
-from . import notes, operations, tensors
+from . import backward, notes, operations, tensors
 from .notes import Traced, notes_of
 from .operations import Flow, Op
 from .tensors import ARRAYS
 
 _FEATURE = "Seeing the loss and activations in TensorFlow"
-_MAX_OPERATIONS = 50_000
-_KEPT_ENTRIES = 1 << 26  # of gradients at intermediate results, which a tape would otherwise free as it goes
+_OPERATION = 1024  # entries that a note on an operation counts as
+_KEPT_ENTRIES = 1 << 26  # of intermediate results, and of their gradients
 _STRANGER_TAPES = 8  # tapes followed closely before any is seen to train
+_TOO_LARGE = "the operations and some activations of an eager forward pass that is too large to hold"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
@@ -45,14 +46,17 @@ class _Watch:
     def __init__(self, depth: int, closely: bool) -> None:
         self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         self.ops: list[Op] | None = [] if closely and self.graph is None else None
-        ops, graph = self.ops, self.graph
-        self.trail = Trail(depth, (lambda: graph.version) if graph else partial(len, () if ops is None else ops))
+        count = partial(len, () if self.ops is None else self.ops)
+        self.trail = Trail(depth, partial(operations.last_number, self.graph) if self.graph else count)
+        # A tape frees what no gradient needs, such as a frozen backbone's outputs. We hold only so much of that.
+        self.room = self.trail.room = math.inf if self.graph else _KEPT_ENTRIES
 
     def note(
         self, kind: str | bytes, inputs: Any, _: Any, outputs: Any, op_name: Any = None, graph: Any = None
     ) -> None:
         ops = self.ops
-        if graph is None and ops is not None and len(ops) < _MAX_OPERATIONS and not thread.muted:
+        if graph is None and ops is not None and self.room > 0 and not thread.muted:
+            self.room -= _OPERATION + sum(map(forward.entries, outputs or ()))
             given = [value for value in inputs or () if isinstance(value, tf.Tensor)]
             ops.append(Op(len(ops) + 1, tf.compat.as_str(kind), given, list(outputs or ())))
 
@@ -85,11 +89,17 @@ class Tapes:
         hooks.after(tf.GradientTape, "_push_tape", self._pushed, _FEATURE)
         hooks.after(tf.GradientTape, "_pop_tape", self._popped, _FEATURE)
         hooks.wrap(tf.GradientTape, "gradient", self._gradient, _FEATURE)
-        hooks.on_remove(lambda: [self._popped(None, tape) for tape in list(self._watches)])
+        hooks.on_remove(self._let_go)
         for name in ("clip_by_global_norm", "clip_by_norm", "clip_by_value"):
             hooks.after(tf, name, _clipped, "Seeing gradients before they are clipped")
 
+    def _let_go(self) -> None:
+        for tape in list(self._watches):
+            self._popped(None, tape)
+
     def _pushed(self, _: None, tape: Any) -> None:
+        if thread.muted:  # a tape inside a backward pass recomputes, or differentiates, a part of it
+            return
         if tape not in self._watches:
             recent = [trainee for reference in self._loop.recent if (trainee := reference())]
             closely = any(trainee.plan().detail for trainee in recent) if recent else self._budget > 0
@@ -112,14 +122,19 @@ class Tapes:
         request = self._before(tape, target, sources, weighted) if tape._tape is not None else None
         zeros = str(args[1] if len(args) > 1 else kwargs.get("unconnected_gradients")).lower().endswith("zero")
         extras = request.extras if request and not zeros else []
+        edges: list[tuple[Any, Any]] = []
         muted, thread.muted = thread.muted, True
         try:
             if extras:
-                result, through = original(tape, target, (sources, extras), *args, **kwargs)
+                with backward.listening(backward.distinct):
+                    result, through = original(tape, target, (sources, extras), *args, **kwargs)
+            elif request and request.flow and request.watch.graph:
+                with backward.listening(partial(_note_edges, request.flow, edges)):
+                    result, through = original(tape, target, sources, *args, **kwargs), []
             else:
                 result, through = original(tape, target, sources, *args, **kwargs), []
             if request:
-                self._after(request, result, list(zip(extras, through, strict=True)))
+                self._after(request, result, edges or list(zip(extras, through, strict=True)))
         finally:
             thread.muted = muted
         if tape._tape is None:
@@ -158,19 +173,22 @@ class Tapes:
         look = request.look = forward.look_at(watch.trail, watch.usable)
         points = [point.tensor for point in look.points if isinstance(point.tensor, tf.Tensor)]
         ops = operations.behind([*targets, *points]) if watch.graph else watch.ops
-        if not ops or len(ops) == _MAX_OPERATIONS:
+        if not ops or watch.room <= 0:
             look.opaque = True
+            look.unseen = [_TOO_LARGE] if watch.room <= 0 else []
             return
         look.opaque = any(op.type in _CALLS or op.type.startswith("__") for op in ops)
         flow = request.flow = Flow(ops, targets, _variable_tensors(request.variables, ops, watch.graph))
         inside = {kinds.key(weight) for root in look.roots for weight in root().weights}  # type: ignore[union-attr]
         flow.add_bare_layers(look, request.variables.keys() - inside, watch.usable)
         look.sightings = flow.evident()
-        request.extras = flow.intermediates()
-        if watch.graph is None and not (request.probe and _entries(request.extras) <= _KEPT_ENTRIES):
+        if watch.graph is not None:
+            return
+        # An identity ends a custom gradient, which may pass its tensor on where `backward.distinct` cannot see.
+        request.extras = [tensor for tensor in flow.intermediates() if flow.producers[id(tensor)].type != "Identity"]
+        if not request.probe:
             wanted = {id(point.tensor) for point in look.points} if self._loop.session.options.log_activations else ()
-            request.extras, request.probe = [tensor for tensor in request.extras if id(tensor) in wanted], False
-            request.extras = request.extras if _entries(request.extras) <= _KEPT_ENTRIES else []
+            request.extras = [tensor for tensor in request.extras if id(tensor) in wanted]
 
     @guarded
     def _after(self, request: _Request, result: Any, through: list[tuple[Any, Any]]) -> None:
@@ -189,7 +207,7 @@ class Tapes:
                 tensor for tensor in inputs if tensor.op.type == "Placeholder" or notes.safe_to_read(tensor, flow)
             ]
             outputs = [tensor for tensor in outputs if notes.safe_to_read(tensor, flow)]
-            through = [pair for pair in through if notes.symbolic(pair[1], watch.graph)]
+            through = [pair for pair in through if watch.usable(pair[1])]
             edges = (request.losses, inputs, outputs)
             traced = Traced(request.variables, gradients, *edges, request.look, flow, through, notes.replica_number())
             notes_of(watch.graph).passes.append(traced)
@@ -249,8 +267,15 @@ class Tapes:
             loop.stepped(trainee)
 
 
-def _entries(values: Sequence[Any]) -> int:
-    return sum(value.shape.num_elements() for value in values)
+def _note_edges(flow: Flow, edges: list[Any], kind: str, inputs: Any, outputs: Any, taken: Any, given: Any) -> Any:
+    """Note the gradients on both sides of an operation. A tape keeps no tensor of those that are merely linear."""
+    kept = {id(tensor) for tensor in (*inputs, *outputs) if tf.is_symbolic_tensor(tensor)}
+    ops = [op for op in flow.by_type.get(kind, ()) if kept <= {*map(id, op.inputs), *map(id, op.outputs)}]
+    if kept and len(ops) == 1:
+        results = given if isinstance(given, (list, tuple)) else [given]
+        sides = (*zip(ops[0].outputs, taken, strict=False), *zip(ops[0].inputs, results, strict=False))
+        edges += [((ops[0].number, id(tensor)), gradient) for tensor, gradient in sides if flow.carries(tensor)]
+    return given
 
 
 def _variable_tensors(variables: dict[int, Any], ops: Sequence[Op], graph: Any) -> dict[int, int]:

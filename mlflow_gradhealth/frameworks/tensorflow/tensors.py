@@ -8,12 +8,16 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from ...recording.digest import Digest, sample_stride, vector_norm
 from ...records import State
 from ..keras import kinds
 
 SAFE_LOW, SAFE_HIGH = 1e-15, 1e18  # outside this range of norms, float32 squares vanish or overflow
+_SMALL = 4096
+_LINE = 2**8 * 3 * 5
 untaped = record.stop_recording
 
 
@@ -70,7 +74,7 @@ def norm(value: Any) -> float:
         return math.sqrt(2 * float(tf.nn.l2_loss(tf.cast(wide(value), tf.float64))))
     flat = host(value).reshape(-1)
     with np.errstate(all="ignore"):
-        quick = math.sqrt(np.einsum("i,i->", flat, flat)) if flat.size <= 4096 else math.inf
+        quick = math.sqrt(np.einsum("i,i->", flat, flat)) if flat.size <= _SMALL else math.inf
         if SAFE_LOW < quick < SAFE_HIGH:
             return quick
         return vector_norm(flat.astype(np.float64)) if flat.any() else 0.0
@@ -86,7 +90,8 @@ class TensorFlowArrays:
     def read(self, variables: Sequence[Any]) -> list[Any]:
         # An update that finds the buffer shared writes to a new one, so this is no copy and yet stays as it is.
         with untaped():
-            return [getattr(raw, "_primary", raw).read_value() for raw in map(kinds.raw, variables)]
+            raws = (getattr(raw, "_primary", raw) for raw in map(kinds.raw, variables))
+            return [_value(raw) for raw in raws]
 
     def host(self, value: Any) -> np.ndarray:
         return host(value)
@@ -105,10 +110,26 @@ class TensorFlowArrays:
         size = math.prod(value.shape)
         if not size:
             return State.UNAVAILABLE
-        if size <= limit or not isinstance(value, EagerTensor) or value.dtype.is_complex:
+        if size <= _SMALL or (isinstance(value, EagerTensor) and value.dtype.is_complex):
             return Digest.of(host(value), unit_axis, limit)
+        if on_host(value):
+            return self._reduced_on_host(host(value), unit_axis, limit)
         with untaped():
             return self._reduced(wide(value), size, unit_axis % len(value.shape), limit)
+
+    def _reduced_on_host(self, array: np.ndarray, unit_axis: int, limit: int) -> Digest:
+        """Without a copy in double precision: short rows are summed as they are, and their sums exactly."""
+        others = tuple(axis for axis in range(array.ndim) if axis != unit_axis % array.ndim)
+        low, high = (np.asarray(extreme(axis=others), float) for extreme in (array.min, array.max))
+        lines = array.reshape(-1, math.gcd(array.size, _LINE))
+        with np.errstate(all="ignore"):
+            total = float(np.einsum("ij->i", lines).sum(dtype=np.float64))
+            length = math.sqrt(np.einsum("ij,ij->i", lines, lines).sum(dtype=np.float64))
+        if not SAFE_LOW < length < SAFE_HIGH:
+            return Digest.of(array, unit_axis, limit)
+        return Digest(
+            array.size, total, length, int(np.count_nonzero(array == 0)), 0, low, high, self.sample(array, limit)
+        )
 
     def _reduced(self, value: Any, size: int, unit_axis: int, limit: int) -> Digest:
         others = [axis for axis in range(len(value.shape)) if axis != unit_axis]
@@ -134,8 +155,13 @@ class TensorFlowArrays:
 
 
 def _count(value: Any) -> int:
-    """Entries that are not zero."""
-    return int(np.count_nonzero(value._numpy()) if on_host(value) else tf.math.count_nonzero(value))
+    return int(tf.math.count_nonzero(value))
+
+
+def _value(variable: Any) -> Any:
+    if type(variable) is ResourceVariable:  # several times as fast as `read_value`
+        return read_variable_op(variable.handle, variable.dtype)
+    return variable.read_value()
 
 
 ARRAYS = TensorFlowArrays()

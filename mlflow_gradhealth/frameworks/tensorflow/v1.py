@@ -61,7 +61,9 @@ class _Notes:
 
     passes: list[tuple[list[Any], list[Any]]] = field(default_factory=list)  # targets and gradients
     updates: list[_Update] = field(default_factory=list)
-    triggered: dict[Any, list[_Update]] = field(default_factory=dict)  # by the operation that is fetched
+    effects: dict[Any, tuple[list[_Update], list[int]]] = field(
+        default_factory=dict
+    )  # by the operation that is fetched
 
 
 def _notes(graph: Any) -> _Notes:
@@ -75,13 +77,13 @@ def _in_v1_graph() -> bool:
     return not tf.executing_eagerly() and not tf.compat.v1.get_default_graph().building_function
 
 
-def _ancestors(ops: Sequence[Any], since: int = 0) -> set[Any]:
-    """All that running `ops` runs, leaving out what was made before the operation `since`."""
+def _ancestors(ops: Sequence[Any]) -> set[Any]:
+    """All that running `ops` runs."""
     stack, found = list(ops), set(ops)
     while stack:
         op = stack.pop()
         for other in (*(tensor.op for tensor in op.inputs), *op.control_inputs):
-            if other not in found and other._id >= since:
+            if other not in found:
                 found.add(other)
                 stack.append(other)
     return found
@@ -115,7 +117,8 @@ def _study(update: _Update, graph: Any) -> None:
     given = {i: g for i, g in enumerate(update.gradients) if g is not None}
     symbolic = {i: _parts(g) for i, g in given.items() if tf.is_tensor(g) or isinstance(g, tf.IndexedSlices)}
     update.constants = {"gradients": {i: np.asarray(g) for i, g in given.items() if i not in symbolic}}
-    update.fetches = fetches = {"gradients": symbolic}
+    fetches: dict[str, Any] = {"gradients": symbolic}
+    update.fetches = fetches
     made = _ancestors([tensor.op for tensor in tf.nest.flatten(symbolic)])
     passes = [(ys, gs) for ys, gs in _notes(graph).passes if any(g is not None and g.op in made for g in gs)]
     targets = [target for ys, _ in passes for target in ys]
@@ -207,7 +210,9 @@ class Sessions:
 
     @guarded
     def _begin(self, graph: Any, notes: _Notes, run: Any, fetches: Any, feed: Any) -> list[tuple[_Update, Step, Any]]:
-        updates = list({update: None for op in _fetched(graph, fetches) for update in _triggered(notes, op)})
+        effects = [_effects(notes, op) for op in _fetched(graph, fetches)]
+        self._loop.loads.initialised(key for _, keys in effects for key in keys)
+        updates = list({update: None for triggered, _ in effects for update in triggered})
         if not updates:
             return []
         for update in notes.updates:
@@ -262,11 +267,14 @@ def _fetched(graph: Any, fetches: Any) -> list[Any]:
     return found
 
 
-def _triggered(notes: _Notes, op: Any) -> list[_Update]:
-    if op not in notes.triggered:
-        runs = _ancestors([op], since=notes.updates[0].op._id)
-        notes.triggered[op] = [update for update in notes.updates if update.op in runs]
-    return notes.triggered[op]
+def _effects(notes: _Notes, op: Any) -> tuple[list[_Update], list[int]]:
+    """The updates that running `op` makes, and the keys of the variables that it initialises."""
+    if op not in notes.effects:
+        runs = _ancestors([op])
+        trained = (variable for update in notes.updates for variable in update.variables)
+        keys = [kinds.key(variable) for variable in trained if getattr(variable, "initializer", None) in runs]
+        notes.effects[op] = ([update for update in notes.updates if update.op in runs], keys)
+    return notes.effects[op]
 
 
 install: Callable[[Loop], object] = Sessions
