@@ -14,7 +14,7 @@ from ..tracking.server import Missing, RunDeleted, Server, in_workspace
 from .spool import ATTACHMENTS, Spool
 
 DROPPED_TAG = "gradhealth.dropped_rows"
-KEPT_DAYS = 7  # for a spool whose run or experiment the server does not know: another may be at the same address
+KEPT_DAYS = 7  # for a run that the server does not know or will not make: another server may be at the same address
 
 
 class Delivery:
@@ -103,11 +103,12 @@ def _finish(spool: Spool, server: Server, interrupted: Callable[[], bool]) -> st
             address.report_ending(server)
         spool.save_note()
     except Exception as error:
-        if isinstance(error, RunDeleted) or (isinstance(error, Missing) and spool.idle_seconds() > KEPT_DAYS * 86400):
+        homeless = isinstance(error, Missing) or (address.pending and not isinstance(error, Unreachable))
+        if isinstance(error, RunDeleted) or (homeless and spool.idle_seconds() > KEPT_DAYS * 86400):
             spool.discard()  # with nothing left to do about it, this is no failure of the sync
             warn_once(f"{error} The rows that were left for it on this machine are discarded.")
             return None
-        kept = f" They are kept for {KEPT_DAYS} days." if isinstance(error, Missing) else ""
+        kept = f" They are kept for {KEPT_DAYS} days." if homeless else ""
         return f"The rows left in {spool.folder} cannot be sent to run {address.run_id}. {redact(error)}{kept}"
     return None
 

@@ -24,5 +24,6 @@ def artifact_url(base: str, experiment_id: str, uri: str) -> str | None:
     scheme, _, rest = uri.partition(":/")
     owner, _, path = rest.partition("/")
     if scheme == "runs":
-        return f"{run_url(base, experiment_id, owner)}/artifacts/{quote(path)}"
+        # The UI does not decode the path, so what a URL may hold stays as it is, as in `epoch=0-step=4.ckpt`.
+        return f"{run_url(base, experiment_id, owner)}/artifacts/{quote(path, safe='/=,+@:')}"
     return f"{base}/#/experiments/{experiment_id}/models/{quote(owner)}" if scheme == "models" else None

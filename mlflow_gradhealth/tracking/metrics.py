@@ -17,6 +17,7 @@ MAX_LAYERS = 12  # for each statistic of a stream
 MAX_STREAMS, MAX_LAYERED_STREAMS = 16, 2
 SUMMARY = ("grad_norm", "loss", "lr")
 _FIRST_POINTS, _POINTS_PER_SECOND = 200, 2.0
+_YOUNG_STEPS = 2000  # these share as many points again, so that a short and fast run has a chart too
 _MOST_SECONDS = 50  # a chunk that spans more gets no more points, so a long run is charted ever more coarsely
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
 _MAX_PART = 90
@@ -71,8 +72,9 @@ def _of_stream(tables: Tables, stream: dict, layers: dict[str, list[str]] | None
     steps = steps.set_index("step")
     stamps = (steps["time"] * 1000).astype("int64")
     seconds = min(steps["time"].max() - steps["time"].min(), _MOST_SECONDS)
-    early = steps.index[0] < stream["first_step"] + _FIRST_POINTS
-    count = early * _FIRST_POINTS + seconds * _POINTS_PER_SECOND
+    ages = steps.index - stream["first_step"]
+    young = ((ages >= _FIRST_POINTS) & (ages < _YOUNG_STEPS)).sum() / (_YOUNG_STEPS - _FIRST_POINTS)
+    count = ((ages[0] < _FIRST_POINTS) + young) * _FIRST_POINTS + seconds * _POINTS_PER_SECOND
     every = json.loads(stream["options"])["log_every_n_steps"]
 
     def series(name: str, values: pd.Series, count: float) -> Iterator[Metric]:

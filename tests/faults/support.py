@@ -16,6 +16,7 @@ import pytest
 import sqlalchemy as sa
 
 from mlflow_gradhealth import chunks
+from mlflow_gradhealth.recording import spool
 from mlflow_gradhealth.records import RECORDS
 from mlflow_gradhealth.store import open_store
 from tests.faults.proxy import Proxy
@@ -38,7 +39,7 @@ class Nursery:
     shared = None
 
     def __init__(self, empty_database):
-        left_out = ("MLFLOW_TRACKING", "MLFLOW_EXPERIMENT", "MLFLOW_GRADHEALTH_STORE", "TMPDIR")
+        left_out = ("MLFLOW_TRACKING", "MLFLOW_EXPERIMENT", "MLFLOW_GRADHEALTH_STORE")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tests.faults.nursery", empty_database],
@@ -118,14 +119,15 @@ class Trainer:
 
 @pytest.fixture
 def trainer(workspace, empty_database, monkeypatch):
-    """Starts a `Trainer`. The temporary folder is the test's own, since a spool may go there."""
+    """Starts a `Trainer`. Its temporary folder is the test's own, since a spool may go there."""
     Nursery.shared = Nursery.shared or Nursery(empty_database)
     (workspace / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(workspace / "tmp"))
-    monkeypatch.setattr(tempfile, "tempdir", None)
+    spare = workspace / "tmp" / spool.spare_dir().name
+    monkeypatch.setattr(spool, "spare_dir", lambda: spare)
     started = []
 
     def start(source, **env):
+        env["TMPDIR"] = spare.parent
         started.append(Trainer(source, {name: str(value) for name, value in env.items()}))
         return started[-1]
 

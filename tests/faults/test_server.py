@@ -304,7 +304,7 @@ def test_a_run_that_is_restored_in_time_gets_all_its_rows(server, trainer):
     assert_every_row_once(run_id)
 
 
-def test_sync_does_not_try_for_ever_to_send_to_a_run_that_is_gone(proxy, trainer, caplog):
+def test_sync_does_not_try_for_ever_to_send_to_a_run_that_is_gone(proxy, workspace, trainer, caplog):
     source = "writer.FIRST_UPLOAD_SECONDS = 999; autolog(); job.train(5); spooled(); os._exit(0)"
     trainer(source).ends()
     mlflow.delete_run(only_run().info.run_id)
@@ -312,12 +312,13 @@ def test_sync_does_not_try_for_ever_to_send_to_a_run_that_is_gone(proxy, trainer
     assert "has been deleted" in caplog.text
     assert not spools()
 
-    # A run that the server has never heard of may be on another server at the same address.
+    # Another server at the same address may know the run, or the experiment may be restored.
+    mlflow.delete_experiment(deleted := mlflow.create_experiment(f"{workspace.name} deleted"))
     trainer(source, MLFLOW_RUN_ID="0" * 32).ends()
-    assert "kept for 7 days" in sync(code=2).output
-    (spool,) = spools()
+    trainer(source, MLFLOW_EXPERIMENT_ID=deleted).ends()
+    assert sync(code=2).output.count("kept for 7 days") == len(spools()) == 2
     long_ago = time.time() - (delivery.KEPT_DAYS + 1) * 86400
-    for file in spool.iterdir():
+    for file in (file for spool in spools() for file in spool.iterdir()):
         os.utime(file, (long_ago, long_ago))
     sync()
     assert not spools()

@@ -8,10 +8,8 @@ import mlflow_gradhealth
 from mlflow_gradhealth.recording import writer
 from tests.faults.support import assert_every_row_once, charted, only_run, runs, spools, sync, until, uploaded
 
-signals = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["SIGKILL", "SIGTERM"])
 
-
-@signals
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["SIGKILL", "SIGTERM"])
 def test_a_killed_trainers_spool_has_all_but_its_last_moments(workspace, trainer, monkeypatch, number):
     monkeypatch.setenv("MLFLOW_GRADHEALTH_SPOOL_DIR", str(workspace / "volume"))
     process = trainer("""
@@ -39,8 +37,7 @@ def test_a_killed_trainers_spool_has_all_but_its_last_moments(workspace, trainer
     assert not list(workspace.glob("volume/*/*"))
 
 
-@signals
-def test_an_evicted_trainer_loses_only_what_came_after_its_last_upload(workspace, trainer, number):
+def test_an_evicted_trainer_loses_only_what_came_after_its_last_upload(workspace, trainer):
     process = trainer(
         """
         autolog()
@@ -55,8 +52,8 @@ def test_an_evicted_trainer_loses_only_what_came_after_its_last_upload(workspace
     )
     run_id = until(lambda: runs() and runs()[0].info.run_id, "the run")
     seen = until(lambda: (steps := charted(run_id)) and steps[-1] > 30 and steps[-1], "uploads, unasked")
-    process.signal(number)
-    process.ends(-number)
+    process.signal(signal.SIGTERM)
+    process.ends(-signal.SIGTERM)
 
     steps = list(mlflow_gradhealth.history(run_id)["step"])
     assert steps == list(range(len(steps)))

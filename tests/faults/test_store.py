@@ -117,13 +117,11 @@ def test_sixteen_trainers_on_one_new_store_lose_no_row(server, trainer, monkeypa
         source = """
             from mlflow_gradhealth._autolog.live import Live
 
-            Live.delivered = lambda self, final: None  # so that no reader makes up for a row that was lost
+            Live.delivered = Live.see = Live.finish = lambda *_: None  # no reader may make up for a row that was lost
             writer.FIRST_UPLOAD_SECONDS = 999
             autolog(silent=True)
             pause("ready")
-            job.train(30)
-            flush()
-            job.train(30)
+            job.train(60)
             tell(state=job.state())
         """
         processes = [trainer(source) for _ in range(16)]

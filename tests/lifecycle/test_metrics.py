@@ -57,9 +57,14 @@ def test_a_fast_loop_is_thinned_and_its_spike_and_first_nan_are_there():
     assert _series(found, "non_finite")[63_001] == 1
 
 
+def test_a_short_fast_run_has_a_chart_wherever_a_finding_cut_its_chunks():
+    for cut, fewest in ((3, 200), (250, 35)):
+        assert len(_series(metrics.of_chunk(_chunk(range(cut, 600), seconds=0.1), {}), "loss")) >= fewest
+
+
 def test_a_chunk_of_five_minutes_gives_a_bounded_number_of_values():
     layers = [f"block.{index}" for index in range(40)]
-    found = metrics.of_chunk(_chunk(range(1000, 31_000), seconds=300, layers=layers), {})
+    found = metrics.of_chunk(_chunk(range(2000, 32_000), seconds=300, layers=layers), {})
     assert len(found) <= 560
     assert {"gradhealth/layer_grad_norm/block.0", "gradhealth/layer_grad_norm/block.39"} <= {m.key for m in found}
 
