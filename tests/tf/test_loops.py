@@ -1,9 +1,12 @@
 """Training loops of the user's own: tapes, bare variables, modules and v1 graphs."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 import mlflow_gradhealth as gh
 from mlflow_gradhealth.frameworks.tensorflow import tensors
@@ -14,6 +17,7 @@ from tests.tf.support import (
     batches,
     cross_entropy,
     data,
+    fit,
     mlp,
     norm,
     reference,
@@ -116,6 +120,31 @@ def test_recomputation_is_no_second_backward_pass(traced):
     assert_matches(run_id, reference(mlp(), keras.optimizers.SGD(0.1), batches(3)))
     assert set(gh.history(run_id)["backward_passes"]) == {1}
     assert warnings_of(run_id).empty
+    if traced:
+        assert unordered_reads(lambda: record(training)) == []
+
+
+def test_no_update_can_overtake_a_read():
+    assert unordered_reads(lambda: record(lambda: fit(mlp(keras.layers.BatchNormalization), steps=1))) == []
+
+
+def unordered_reads(training):
+    """Reads of a variable that the optimised graph lets race with its update. A race seldom shows by itself."""
+    context.enable_run_metadata()
+    try:
+        training()
+        graphs = [traced.post_optimization_graph for traced in context.export_run_metadata().function_graphs]
+    finally:
+        context.disable_run_metadata()
+    nodes = {node.name: node for node in max(graphs, key=lambda graph: len(graph.node)).node}
+
+    @functools.cache
+    def before(name):
+        return {name}.union(*(before(given.lstrip("^").partition(":")[0]) for given in nodes[name].input))
+
+    writes = [node for node in nodes.values() if node.op == "AssignSubVariableOp"]
+    assert writes
+    return [n.name for w in writes for n in nodes.values() if w.input[0] in n.input and n.name not in before(w.name)]
 
 
 class Dense(tf.Module):

@@ -143,9 +143,24 @@ class Source:
                     call.input.append(f"^{self._nodes[op].name}")
                 elif op.type != "ReadVariableOp":
                     nodes[self._nodes[op].name].input.append(f"^{call.name}")
+            if any(op.type == "IdentityN" for op in self._nodes):
+                self._hold_updates(result, nodes, site, call.name)
             for index, tensor in enumerate(site.summary.outputs):
                 _add_output(result, f"{call.name}:output:{index}", tensor.dtype)
         return result
+
+    def _hold_updates(self, result: Any, nodes: Mapping[str, Any], site: Site, call: str) -> None:
+        """Make every write wait for all gradients.
+
+        Grappler drops the edge from a read to a write where a custom gradient's `IdentityN` implies it. In our copy
+        it may then take that node apart, which would let the update overtake the backward pass.
+        """
+        gate = result.node_def.add(name=f"{call}_done", op="Identity", input=[f"{call}:output:0"])
+        gate.attr["T"].type = site.summary.outputs[0].dtype.as_datatype_enum
+        last = max([site.number if site.handles else 0, *(tensor.op._id for tensor in site.tapped)])
+        for op, node in self._nodes.items():
+            if op._id > last and op.type not in _READING and any(t.dtype == tf.resource for t in op.inputs):
+                nodes[node.name].input.append(f"^{gate.name}")
 
     def replay(self, tensors: Sequence[Any], library: Library, sizes: bool = False) -> tuple[Any, list[bool]]:
         """A function of the same arguments that changes nothing, and gives those of `tensors` that it then can.
