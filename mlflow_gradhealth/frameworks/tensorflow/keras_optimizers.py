@@ -48,7 +48,7 @@ def _worth_tracing_again(model: Any) -> bool:
     if not inspect.isfunction(function) or model.run_eagerly or function in _examined:
         return False
     step = getattr(inspect.getclosurevars(function).nonlocals.get("one_step_on_data"), "__wrapped__", None)
-    traces = getattr(step, "_list_all_concrete_functions", list)()
+    traces: list[Any] = getattr(step, "_list_all_concrete_functions", list)()
     if traces:
         _examined.add(function)
     if all(programs.noted_graphs(trace.inference_fn) for trace in traces):

@@ -53,7 +53,8 @@ class Program:
 
     def _lifted(self, definition: Any) -> tuple[Any, list[Station]]:
         """Compiled code cannot call back, but a plain call of an inner function can pass its numbers on."""
-        edited, stations = None, []
+        edited = None
+        stations: list[Station] = []
         for callee in sorted(definitions.callees(definition)):
             inner, found = self._edited(callee, True)
             if not found:
