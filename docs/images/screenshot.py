@@ -7,17 +7,20 @@ import tempfile
 from pathlib import Path
 
 import mlflow
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests import servers
 from tests.ui.looking import CHROMIUM_FLAGS, QUIET_ASSISTANT, drawn
 
 
 def main() -> None:
+    expect.set_options(timeout=120_000)
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         folder = Path(name)
         demo = [sys.executable, "-m", "mlflow_gradhealth", "demo", "--folder", name]
-        subprocess.run(demo, env=servers.server_environment(folder), check=True)
+        subprocess.run(
+            demo, env=servers.server_environment(folder, OMP_NUM_THREADS="1", GIT_PYTHON_REFRESH="quiet"), check=True
+        )
         with servers.mlflow_server(folder, "--app-name", "gradhealth") as url:
             client = mlflow.MlflowClient(url)
             experiment = client.get_experiment_by_name("gradhealth-demo").experiment_id

@@ -67,6 +67,7 @@ def test_from_the_experiment_to_a_flagged_run_to_its_checkpoint(site, runs, page
 def test_names_stay_text_and_odd_values_show(site, runs, page):
     page.goto(f"{site}/gradhealth/")
     page.get_by_role("link", name="digits").click()
+    expect(page.get_by_role("row").filter(has_text=HOSTILE_RUN)).to_contain_text("NaN")
     page.get_by_role("link", name=HOSTILE_RUN).click()
     expect(page.get_by_role("heading", level=1)).to_contain_text(HOSTILE_RUN)
     heat_map = drawn(page, "heatmap")

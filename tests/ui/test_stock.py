@@ -66,6 +66,7 @@ def test_names_stay_text_in_the_report_and_the_summary(site, runs, page):
     page.goto(f"file://{file}")
     expect(page.get_by_role("heading", level=1)).to_have_text(f"Gradient health of {HOSTILE_RUN}")
     expect(drawn(page, "heatmap").locator(".ytick text")).to_contain_text([HOSTILE_LAYER])
+    expect(page.locator(".status .badge")).to_have_text(["critical"])  # written while MLflow still had it running
     expect(page.locator("body")).to_have_css("background-color", "rgb(17, 23, 28)")
 
 

@@ -34,7 +34,6 @@ def outcomes(verdicts: Sequence[Verdict], addresses: Sequence[str]) -> Figure:
                 "text": [_name(verdict) for verdict, _ in group],
                 "customdata": [address for _, address in group],
                 "hovertemplate": f"%{{text}}<br>rate %{{x}}, loss {place}<extra></extra>",
-                "cliponaxis": False,
             }
             if place == "%{y}":
                 y = numbers([verdict.profile.final_loss for verdict, _ in group])

@@ -87,7 +87,6 @@ def _checkpoints(panel: Panel, checkpoints: Sequence[Row], findings: Sequence[Ro
                 0.04,
                 text=[text(short(row["uri"].rpartition("/")[2])) for row in rows],
                 marker={"color": colour, "symbol": "triangle-up" if status == "good" else "triangle-down", "size": 9},
-                cliponaxis=False,
                 hovertemplate="%{text}, step %{x}<extra></extra>",
             )
 
@@ -198,13 +197,15 @@ def histograms(tensors: Sequence[Histograms], findings: Sequence[Row]) -> Figure
         bins = np.arange(used[0], used[-1] + 1) if len(used) else used
         x, y = [f"{step:,}" for step in tensor.steps.tolist()], ["zero", *map(_bin_name, bins.tolist())]
         odd = np.where(np.isin(tensor.marks, (Mark.FINITE, Mark.ZERO)), Mark.ABSENT, tensor.marks)
+        y += ["no number"] if odd.any() else []
         panel = sheet.panel(tensor.title)
         panel.x |= _columns_axis(x, tensor.steps.tolist(), 6) | {"title": {"text": "Step", "standoff": 4}}
         decades = [at for at in bins.tolist() if at % BINS_PER_DECADE == 1]
         decades = decades[:: math.ceil(len(decades) / 8) or 1]
         ticks = {"tickvals": ["zero", *map(_bin_name, decades)], "ticktext": ["zero", *map(_edge, decades)]}
         panel.y |= category_axis(y) | ticks | {"tickmode": "array"}
-        shares = np.vstack([tensor.zeros, tensor.shares[:, bins].T])
+        shares, marks = np.zeros((len(y), len(x))), np.zeros((len(y), len(x)), np.int8)
+        shares[0], shares[1 : 1 + len(bins)], marks[-1] = tensor.zeros, tensor.shares[:, bins].T, odd
         panel.add(
             "heatmap",
             x=x,
@@ -217,7 +218,7 @@ def histograms(tensors: Sequence[Histograms], findings: Sequence[Row]) -> Figure
             hoverongaps=False,
             hovertemplate="step %{x}: %{z:.1%} are %{y}<extra></extra>",
         )
-        _mark_cells(panel, x, y, np.where(np.isnan(shares) | (shares <= 0), odd[None, :], Mark.ABSENT))
+        _mark_cells(panel, x, y, marks)
         _mark_columns(panel, findings, tensor.steps.tolist())
     return sheet.figure()
 

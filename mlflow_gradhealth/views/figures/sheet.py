@@ -162,7 +162,9 @@ class Panel:
         number = 1000 + self._number
         overlay = {"overlaying": self.y_id, "anchor": self.x_id, "range": [0, 1], "visible": False, "fixedrange": True}
         self.sheet.layout[f"yaxis{number}"] = overlay
-        self.add("scatter", name, x=x, y=[height] * len(x), yaxis=f"y{number}", mode="markers", **trace)
+        self.add(
+            "scatter", name, x=x, y=[height] * len(x), yaxis=f"y{number}", mode="markers", cliponaxis=False, **trace
+        )
 
     def band(self, x: list, low: Any, high: Any, name: str, *, dots: bool = False) -> None:
         edge = {"x": x, "mode": "lines+markers" if dots else "lines", "line": {"color": GREY, "width": 0.6}}
