@@ -58,6 +58,7 @@ def train(recipe: Recipe, advance: Callable[[], object]) -> None:
     x, y = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels)
     held_out = torch.arange(len(x)) % 5 == 0
     x_train, y_train = x[~held_out], y[~held_out]
+    torch.set_num_threads(1)  # at this size more threads only wait for each other
     torch.manual_seed(recipe.seed)
     model = build_model()
     for weight in model.parameters():

@@ -123,49 +123,45 @@ def _of_group(c: "Contrast", name: str | None) -> StepChange | None:
     return StepChange(int(steps[first]), ratio, text, advice if first else f"go back to a rate of {num(usual.max())}.")
 
 
+def _shared_factor(ratios: pd.DataFrame) -> float:
+    """The factor that all layers have in common. 1 if they disagree."""
+    logs = np.log(signs.median(ratios.where((ratios > 0) & np.isfinite(ratios))).dropna())
+    agree = len(logs) >= max(ratios.shape[1] / 2, 1) and np.ptp(logs) < max(0.5 * abs(logs.median()), 0.7)
+    return float(np.exp(logs.median())) if agree else 1.0
+
+
 def of_effective_step(c: "Contrast") -> StepChange | None:
     """The same rate, and yet every layer takes larger or smaller steps from the start."""
     t = c.training
+    names = t.matrices if len(t.matrices) else t.weights.index
+    needed = 3.3 if t.weights["size"].sum() > 500 else 10.0  # a few weights differ that much by chance
     if c.init_change:
         # New weights change every gradient but that of the last bias, as long as the outputs are small.
-        last = t.weights[t.weights["trained"] & ~t.weights["matrix"] & (t.weights["role"] == Role.DENSE)].index[-1:]
-        if t.output is None or t.first_pass["rms"].iloc[-2:].max() > 2:
-            return None
-        ratios, needed = c.ratio("update_norm")[last], 6.0
-    else:
-        ratios, needed = c.ratio("update_norm")[t.matrices if len(t.matrices) else t.weights.index], 2.5
-    ratios = ratios.where((ratios > 0) & np.isfinite(ratios)).dropna(how="all")
-    if ratios.empty or ratios.shape[1] > 2 * ratios.notna().any().sum():
-        return None
-    for rows in (ratios.iloc[:1], ratios.iloc[3:12]):  # momentum takes some steps to show
-        logs = np.log(signs.median(rows).dropna())
-        if len(logs) and abs(logs.median()) > math.log(needed) and np.ptp(logs) < max(0.5 * abs(logs.median()), 0.7):
-            break
-        if c.init_change:
-            return None
-    else:
-        return None
-    ratio, loss = float(np.exp(logs.median())), t.start_loss / float(np.mean([b.start_loss for b in c.baselines]))
-    text = f"The learning rate is as in the baselines, but the real updates are {wording.against(ratio)} theirs."
+        names = t.weights[t.weights["trained"] & ~t.weights["matrix"] & (t.weights["role"] == Role.DENSE)].index[-1:]
+        needed = math.inf if t.output is None or t.first_pass["rms"].iloc[-2:].max() > 2 else 2 * needed
+
+    def large(ratio: float) -> bool:
+        return not 1 / needed < ratio < needed
+
+    updates, gradients = c.ratio("update_norm")[names], c.ratio("grad_norm")[names]
+    # Momentum takes some steps to show.
+    first, soon, pushed = (_shared_factor(rows) for rows in (updates[:1], updates.iloc[3:12], gradients.iloc[3:12]))
+    loss = np.divide(t.start_loss, np.mean([other.start_loss for other in c.baselines]))
     optimizers = {other.stream["optimizer"] for other in c.baselines}
-    if t.stream["optimizer"] not in optimizers:
-        cause, advice = f"The optimizer is {t.stream['optimizer']}, not {min(optimizers)}.", "tune the rate for it."
-    elif 0.5 < loss / ratio < 2:
-        cause = (
-            f"So is the first loss, as when a loss is {'summed and not averaged' if ratio > 1 else 'divided twice'}."
-        )
+    if large(first) and 0.5 < loss / first < 2:
+        slip = "summed and not averaged" if first > 1 else "divided twice"
+        ratio, cause = first, f" So is the first loss, as when a loss is {slip}."
         advice = "restore the loss's reduction, or change the learning rate by the inverse factor."
-    elif len(rows) > 1 and not abs(np.log(signs.median(c.ratio("grad_norm").iloc[3:12]).median())) < math.log(2):
-        return None  # the gradients moved, and the steps only followed
-    elif (
-        (c.ratio("grad_norm").iloc[:1].median(axis=1) / ratio).between(0.5, 2).all()
-        and not c.other_loss
-        and not len(t.finite("clipped_grad_norm"))
-    ):
-        cause, advice = "So are the gradients.", "check what scales the loss or the gradients."
+    elif t.stream["optimizer"] not in optimizers and (large(first) or large(soon)):
+        ratio, advice = first if large(first) else soon, "tune the rate for it."
+        cause = f" The optimizer is {t.stream['optimizer']}, not {min(optimizers)}."
+    elif not c.init_change and ((large(soon) and (large(first) or large(soon / pushed))) or large(first**0.5)):
+        ratio, cause = first if large(first) else soon, ""
+        advice = "check the optimizer's momentum and epsilon, the clipping, and any factor on the loss."
     else:
-        cause, advice = "", "check the optimizer's momentum and epsilon, the clipping, and any factor on the loss."
-    return StepChange(t.first_step, ratio, f"{text} {cause}".strip(), advice, effective=True)
+        return None
+    text = f"The learning rate is as in the baselines, but the real updates are {wording.against(ratio)} theirs.{cause}"
+    return StepChange(t.first_step, ratio, text, advice, effective=True)
 
 
 def of_init(c: "Contrast") -> InitChange | None:

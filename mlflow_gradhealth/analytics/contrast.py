@@ -65,7 +65,7 @@ class Contrast:
             return False
         if self.init_change and not (self.step_change and self.step_change.effective):
             return False
-        return not min(starts) / 2 < self.training.start_loss < 2 * max(starts) and bool(
+        return not min(starts) / 3 < self.training.start_loss < 3 * max(starts) and bool(
             np.isfinite(self.training.start_loss)
         )
 

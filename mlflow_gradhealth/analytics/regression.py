@@ -27,7 +27,7 @@ def contrasts(reader: Reader, run: Row, profile: Profile, baselines: Sequence[Ro
         theirs = []
         for other in baselines:
             streams = list(enumerate(profile_of(reader, other).latest_streams))
-            shapes = Counter(stream["shapes"])
+            shapes: Counter[str] = Counter(stream["shapes"])
             fit = [(likeness(shapes, Counter(twin["shapes"])), -abs(at - place)) for at, twin in streams]
             _, twin = streams[fit.index(max(fit))]
             theirs.append((other, loading.load(reader.store, other["run_id"], twin, True)))

@@ -127,3 +127,26 @@ def test_ignore_silences_a_rule_or_a_rule_on_some_layers(ignore, silenced):
     found = diagnose(record(lambda: train(with_trap(torch.Tensor.detach), steps=5), ignore=ignore))
     assert found.empty == silenced
     assert found.attrs["status"] == ("healthy" if silenced else "warning")
+
+
+@pytest.mark.parametrize("options", [{"log_activations": False}, {"include": "4"}, {"exclude": "*"}], ids=str)
+def test_rules_judge_what_is_left_of_a_narrowed_record(options):
+    assert diagnose(record(lambda: train(mlp(), steps=60), **options)).empty
+    found = warnings_of(record(lambda: train(mlp(), steps=60, lr=1e4), **options))
+    assert found["rule"].iloc[0] == "lr-regression"
+
+
+def test_a_gradient_that_fades_along_a_sequence():
+    def training():
+        torch.manual_seed(0)
+        model = nn.ModuleDict({"cell": nn.RNN(1, 16, batch_first=True), "head": nn.Linear(16, 2)})
+        optimizer = torch.optim.SGD(model.parameters(), 0.02)
+        for _ in range(80):
+            x = torch.randn(32, 40, 1)
+            optimizer.zero_grad()
+            F.cross_entropy(model["head"](model["cell"](x)[0][:, -1]), (x[:, 0, 0] > 0).long()).backward()
+            optimizer.step()
+
+    finding = only_finding(training)
+    assert (finding.rule, finding.layer) == ("vanishing-gradient", "cell")
+    assert "along the sequence" in finding.message

@@ -113,7 +113,13 @@ def zero_gradient(t: Training) -> Iterator[Finding]:
     events = t.events_of(Event.ZERO_GRADIENT)
     certain = any(event.operation in _FLAT_OPERATIONS for event in events)
     few = 3 if t.finished else 8
-    if t.finished and t.length < few and not (t.initial["weight_norm"][t.initial["matrix"]] == 0).any():
+    # A recurrent matrix has no gradient while the state is zero, so one step proves it only for the whole model.
+    if (
+        t.finished
+        and t.length < few
+        and 2 * (norms == 0).to_numpy().sum() >= norms.size
+        and not (t.initial["weight_norm"][t.initial["matrix"]] == 0).any()
+    ):
         few = 1
     # Rounding leaves a trace where the mathematics gives zero.
     flat = _flattened(t)

@@ -12,7 +12,7 @@ from .registry import rule
 
 _STRONG = 2.6  # a factor by which a change stands out as a cause beside another
 _OWN_CAUSES = ("disconnected", "not-updated", "stale-gradient", "input-scale", "squashed-logits", "gradient-bottleneck")
-_DEPARTS = math.log(3)
+_DEPARTS, _EARLY = math.log(2.5), 16  # a factor, and a number of detail steps
 
 
 def _severity(c: Contrast, blamed: bool) -> str:
@@ -134,16 +134,16 @@ def _departure(c: Contrast) -> tuple[str, int, str] | None:
     # The last layer's gradient follows the loss alone, so it is the measure of the others.
     relative = logs.sub(logs.iloc[:, -1], axis=0)
     parted = outcome.parted_at(t, c.baselines, c.until, c.outcome.margin if c.outcome else 0.0)
-    windows = [(t.first_step, relative.iloc[:5], _DEPARTS)]
+    windows = [(t.first_step, relative.iloc[:_EARLY], _DEPARTS)]
     if not regularised:
         # Once the losses part, the gradients do too, whatever the cause. That takes a wider margin.
-        windows.append((parted, relative.loc[parted:], 2.2 * _DEPARTS))
+        windows.append((parted, relative.loc[parted:], 2.6 * _DEPARTS))
     for start, rows, limit in windows:
         typical = signs.median(rows).dropna()
         if len(rows) and len(typical) and typical.abs().max() > limit:
             name = typical.index[typical.abs() > limit][0]
             off = relative[name].loc[start:].abs() > limit
-            step = start if start == t.first_step and len(rows) <= 5 else int(off.idxmax())
+            step = start if start == t.first_step and len(rows) <= _EARLY else int(off.idxmax())
             text = (
                 f"Against that of the last layer, the gradient of {name} is "
                 f"{wording.against(math.exp(typical[name]) if typical[name] > -15 else 0.0)} the baselines'."

@@ -15,9 +15,8 @@ from .registry import rule
 def step_slowdown(t: Training) -> Iterator[Finding]:
     """Steps get steadily slower. It is a `warning` only if the graph is seen to grow with each of them."""
     sizes, seconds = t.finite("graph_size").iloc[1:], t.finite("step_time").iloc[2:]
-    blocks = (
-        np.array([np.median(block) for block in np.array_split(seconds.to_numpy(), 8)]) if len(seconds) > 16 else []
-    )
+    parts = np.array_split(seconds.to_numpy(), 8) if len(seconds) > 16 else []
+    blocks = np.array([np.median(part) for part in parts])
     timing = ""
     if len(blocks) and blocks[-1] > 1.2 * blocks[0]:
         timing = f" A step took {num(1000 * blocks[0])} ms at first, and now takes {num(1000 * blocks[-1])} ms."

@@ -18,7 +18,7 @@ def _onset(shares: pd.Series, level: float) -> int:
     return signs.since(shares >= min(0.9 * level, shares.iloc[-1]))
 
 
-def _passed_back(t: Training, layer: str) -> float:
+def _passed_back(t: Training, layer: str | None) -> float:
     """Share of the gradient's norm that gets through an activation, of late. NaN where gradients were not seen."""
     norms = t.activation("grad_norm")
     place = norms.columns.get_loc(layer)

@@ -146,13 +146,14 @@ def stale_gradient(t: Training) -> Iterator[Finding]:
     norm = t.finite("grad_norm")
     if len(names) and not t.taken["backward_passes"].iloc[1:].eq(0).all():
         layers = t.layers_of(names)
+        course = f"Their norm went from {num(norm.iloc[0])} to {num(norm.iloc[-1])}." if len(norm) else ""
         whose = "The gradients" if len(names) >= (carried > 0).any().sum() > 0.8 * carried.shape[1] else None
         yield Finding(
             WARNING,
             None if whose else layers[0],
             carried.index[0],
             f"{whose or f'The gradients of {wording.layers(layers)}'} are never cleared, so each step applies the sum "
-            f"of all those before it. Their norm went from {num(norm.iloc[0])} to {num(norm.iloc[-1])}.",
+            f"of all those before it. {course}",
             "call optimizer.zero_grad() once for each step.",
             layers,
         )

@@ -61,7 +61,7 @@ def walk(roots: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
 
 
 @lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [attribute.removeprefix("_raw_saved_") for attribute in dir(kind) if attribute.startswith("_raw_saved_")]
 
 
@@ -100,7 +100,7 @@ def first_non_finite(nodes: Sequence[Any]) -> Sighting | None:
     """Brackets the birth of a non-finite loss between the saved tensors on either side of it."""
     totals: dict[int, tuple[float, Any]] = {}
     for node in nodes:
-        for attribute in _saved_names(type(node)):
+        for attribute in _saved_names(node.__class__):
             tensor = saved(node, attribute)
             if tensor is not None and tensor.grad_fn is not None:
                 totals[tensor.grad_fn._sequence_nr()] = (float(tensors.norms([tensor])[0]), tensor.grad_fn)

@@ -1,0 +1,61 @@
+"""What a release stored opens, whole, in every later one. Each folder under `released/` holds one format.
+
+The record in each is of 12 steps of a small network, with a NaN in the input of step 10.
+"""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import mlflow
+import pytest
+import sqlalchemy as sa
+
+from mlflow_gradhealth import checkpoints, chunks, diagnose, history
+from mlflow_gradhealth.config import server_key, spool_dir
+from mlflow_gradhealth.store import open_store
+from tests.support import gradhealth
+
+pytestmark = pytest.mark.parametrize(
+    "release", sorted((Path(__file__).parent / "released").iterdir()), ids=lambda p: p.name
+)
+
+
+def finished_run():
+    with mlflow.start_run(run_name="old") as run:
+        return run.info.run_id
+
+
+def assert_whole(run_id, release):
+    expected = json.loads((release / "rows.json").read_text())
+    assert {kind: len(history(run_id, kind)) for kind in expected} == expected
+    assert diagnose(run_id)[["rule", "step"]].to_numpy().tolist() == [["non-finite", 10]]
+    assert list(checkpoints(run_id)["step"]) == [5]
+
+
+def test_chunk(release):
+    run_id = finished_run()
+    mlflow.MlflowClient().log_artifact(run_id, release / "chunk.parquet", chunks.FOLDER)
+    assert_whole(run_id, release)
+
+
+def test_spool(release):
+    run_id = finished_run()
+    folder = shutil.copytree(release / "spool", spool_dir() / server_key(mlflow.get_tracking_uri()) / "writer")
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace("0" * 32, run_id))
+    assert gradhealth("sync").exit_code == 0
+    assert not folder.exists()
+    assert_whole(run_id, release)
+
+
+def test_side_store(release, workspace):
+    (workspace / "old.db").write_bytes(gzip.decompress((release / "store.db.gz").read_bytes()))
+    store = open_store(mlflow.get_tracking_uri(), f"sqlite:///{workspace}/old.db")
+    store.ingest("another", "chunk.parquet", chunks.read(release / "chunk.parquet"))
+    with store.engine.connect() as connection:
+        for kind, count in json.loads((release / "rows.json").read_text()).items():
+            counts = connection.scalars(sa.text(f"SELECT COUNT(*) FROM gradhealth_{kind} GROUP BY run_id"))
+            assert list(counts) == [count, count]
+        found = connection.execute(sa.text("SELECT rule, step, last_good_checkpoint FROM gradhealth_findings")).all()
+    assert found == [("non-finite", 10, "/checkpoints/step-5.pt")]
