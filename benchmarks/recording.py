@@ -1,5 +1,6 @@
 """Records benchmark trainings into a folder, once, so that rules can be scored again without training again."""
 
+import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +32,7 @@ class Archive:
             if experiment and name in self._runs:
                 mlflow.delete_run(self._runs[name])
             key = experiment.experiment_id if experiment else mlflow.create_experiment(name, str(self._folder / "runs"))
+            gc.freeze()  # so that finding each model does not walk through all earlier ones
             mlflow_gradhealth.autolog(silent=True)
             try:
                 with mlflow.start_run(experiment_id=key, run_name=name) as run:

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 ACTIVATION_SAMPLE = 8192
-_SAMPLE_BUDGET = 1_000_000  # entries for all of a model's parameters, which bounds our memory
+_SAMPLE_BUDGET = 400_000  # entries for all of a model's parameters, which bounds our memory
 
 
 def sample_limit(parameter_count: int) -> int:

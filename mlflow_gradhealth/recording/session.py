@@ -77,6 +77,8 @@ class Session:
             return recording
 
     def _find(self, run_id: str) -> Recording | None:
+        if recording := self._recordings.get(run_id):
+            return recording
         for recording in self.open_recordings():
             if recording.address.matches(run_id):
                 return recording

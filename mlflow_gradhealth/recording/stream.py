@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from ..errors import warn_once
@@ -56,7 +55,7 @@ class Stream:
     def describe(self, step: int, layers: Sequence[LayerInfo], weights: Sequence[WeightInfo]) -> None:
         """Give the model's layout, layers in execution order. Only what changed is stored."""
         for position, layer in enumerate(layers):
-            self._put_changed(LAYERS, layer.layer, step, {**asdict(layer), "position": position})
+            self._put_changed(LAYERS, layer.layer, step, {**vars(layer), "position": position})
         for position, weight in enumerate(weights):
             shape = {"shape": "x".join(map(str, weight.shape)), "size": math.prod(weight.shape)}
             self._put_changed(WEIGHTS, weight.parameter, step, {**vars(weight), **shape, "position": position})

@@ -188,7 +188,9 @@ class ForwardWatch:
                     owner.refresh()
                 detail |= owner.detail
                 if seen.takes_input and mode[1]:
-                    _add_totals(owner.input_totals, (*args, *kwargs.values()))
+                    _add_totals(
+                        owner.input_totals, args[0] if len(args) == 1 and not kwargs else (*args, *kwargs.values())
+                    )
                 if seen.gives_output and mode[1]:
                     _add_totals(owner.output_totals, output)
             if detail and not torch.jit.is_tracing():
@@ -246,5 +248,5 @@ class ForwardWatch:
 
 
 def _add_totals(totals: list[tensors.Number], value: Any) -> None:
-    if len(totals) < 256 and not torch.jit.is_tracing():
-        totals += map(tensors.total, itertools.islice(tensors.floating(value), 4))
+    if len(totals) < 256 and not torch._C._is_tracing():
+        totals += tensors.totals(value)

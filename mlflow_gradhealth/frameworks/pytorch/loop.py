@@ -156,7 +156,7 @@ class Loop:
                 trainee.check_cleared()
         if not self.job.writes():
             return passes, None, False
-        wanted = traced.fresh or not last or last.plan().detail
+        wanted = traced.fresh or not last or last.coming().detail
         traced.fresh, traced.backwards = False, traced.backwards + 1
         if not (broken or (wanted and len(passes.inspections) < _INSPECTED_PASSES)):
             return passes, None, False

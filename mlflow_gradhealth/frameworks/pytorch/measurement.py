@@ -29,16 +29,18 @@ class Measurement:
         """`extras` has `inputs` and `outputs`, and may have `lr` and a fused optimizer's `scale` and `overflow`."""
         self._present = [index for index, grad in enumerate(grads) if grad is not None]
         self._ids = ids
-        self.available = all(tensors.readable(grads[index]) for index in self._present)
-        norms = tensors.norms([grads[index] for index in self._present]) if self.available else []
-        numbers = {"norms": norms, "losses": passes.losses, "loss_scale": [passes.scale], **extras}
+        given = [grads[index] for index in self._present]
+        quick = tensors.ordinary_norms(given)
+        self.available = quick is not None or all(map(tensors.readable, given))
+        norms = quick or (tensors.norms(given) if self.available else [])
+        numbers = {"norms": norms, "losses": [*passes.losses], "loss_scale": [passes.scale], **extras}
         for index, clip in enumerate(passes.clips):
             numbers[f"clip{index}"] = clip.norms if clip.factor is None else [clip.factor]
         self._transfer = Transfer(numbers)
         self._clips, self._backward_passes = list(passes.clips), passes.count
         self._graph_size = passes.inspections[0].graph_size if passes.inspections else None
         self._time, self._skipped = time.time(), skipped
-        self.known_broken = passes.broken or not all(math.isfinite(n) for n in norms if type(n) is float)
+        self.known_broken = passes.broken or not math.isfinite(sum(quick or [n for n in norms if type(n) is float]))
         self.plan = Plan(0, False, False)
         self.names: Sequence[tuple[str, str]] = ()
         self.detail: Detail | None = None

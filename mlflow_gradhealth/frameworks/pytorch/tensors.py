@@ -1,8 +1,8 @@
 """Reads tensors without leaving a trace: no autograd, no dispatch mode, no random number."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,15 +20,43 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64)
 _SAFE_LOW, _SAFE_HIGH = 1e-15, 1e18  # outside this range float32 squares vanish or overflow
 _DOT_FROM = 16_384
+_BLOCK = 262_144
 _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_keys = torch._C._dispatch_keys
+with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+    _ORDINARY_KEYS = _keys(torch.empty(0, device="cpu")).raw_repr()
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 # Selective checkpointing replays the operations that it saw, so ours must stay out of its sight.
 hidden = torch._C._DisableTorchDispatch
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
-    with torch.no_grad(), hidden(), torch._C.DisableTorchFunction():
-        yield
+class quiet:
+    """No autograd, no dispatch mode, no function mode. A class, since a generator costs more than what it guards."""
+
+    __slots__ = ("_grad", "_guards")
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        self._guards = (hidden(), torch._C.DisableTorchFunction())
+        self._guards[0].__enter__()
+        self._guards[1].__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._guards[1].__exit__(*failure)
+        self._guards[0].__exit__(*failure)
+        torch._C._set_grad_enabled(self._grad)
+
+
+def _ordinary(tensor: Any) -> bool:
+    """The usual case, which is read in the fewest calls: plain float32 on a CPU, with no mode or transform about."""
+    if type(tensor) is not Tensor or tensor.dtype is not torch.float32:
+        return False
+    return on_host(tensor) and _keys(tensor).raw_repr() == _ORDINARY_KEYS and tensor.is_contiguous()
+
+
+def _unobserved() -> bool:
+    return not (_dispatch_modes() or _function_modes())
 
 
 def readable(tensor: Any) -> bool:
@@ -86,8 +114,23 @@ def norm(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(_wide(values))
 
 
+def ordinary_norms(tensors: Sequence[Any]) -> list[Number] | None:
+    """As `norms`, or None unless all are of the usual kind."""
+    if not (_unobserved() and all(map(_ordinary, tensors))):
+        return None
+    result: list[Number] = []
+    for tensor in tensors:
+        flat = tensor.detach() if tensor.requires_grad else tensor
+        flat = flat if flat.ndim == 1 else flat.ravel()
+        value = math.sqrt(flat.dot(flat).item())  # faster on a CPU than `vector_norm`, and rounds less
+        result.append(value if _SAFE_LOW < value < _SAFE_HIGH else _checked(flat, value))
+    return result
+
+
 def norms(tensors: Sequence[Tensor]) -> list[Number]:
     """L2 norms. They stay on an accelerator; on a CPU, where looking costs nothing, they are checked numbers."""
+    if (quick := ordinary_norms(tensors)) is not None:
+        return quick
     result: list[Any] = [None] * len(tensors)
     batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     with quiet():
@@ -122,8 +165,17 @@ def _checked(tensor: Tensor, value: float) -> float:
 
 def number(tensor: Tensor) -> Number:
     """A one-element tensor's present value, without waiting for an accelerator."""
+    if _ordinary(tensor) and _unobserved():
+        return tensor.item()
     with hidden():
         return float(tensor.item()) if on_host(tensor) else tensor.detach().reshape(()).to(torch.float32, copy=True)
+
+
+def totals(value: Any) -> list[Number]:
+    """The `total` of the first few tensors in a model's arguments or result."""
+    if _ordinary(value) and _unobserved() and _filled(value):
+        return [(value.detach() if value.requires_grad else value).sum().item()]
+    return list(map(total, itertools.islice(floating(value), 4)))
 
 
 def total(tensor: Tensor) -> Number:
@@ -175,8 +227,14 @@ def _reduced(values: Tensor, unit_axis: int, limit: int) -> Digest:
     low, high = (_to_host(extreme(values, others)).astype(float) for extreme in (torch.amin, torch.amax))
     length = _checked(values, norm(values).item())
     non_finite = 0 if math.isfinite(length) else size - int(torch.isfinite(values).sum())
-    zeros = size - int(torch.count_nonzero(values))
-    return Digest(size, float(total(values)), length, zeros, non_finite, low, high, sample(values, limit))
+    return Digest(size, float(total(values)), length, _zeros(values), non_finite, low, high, sample(values, limit))
+
+
+def _zeros(values: Tensor) -> int:
+    if not _ordinary(values):
+        return int(values.numel() - torch.count_nonzero(values))
+    flat = np.from_dlpack(values).reshape(-1)  # several times faster than PyTorch's count
+    return sum(int(np.count_nonzero(flat[at : at + _BLOCK] == 0)) for at in range(0, flat.size, _BLOCK))
 
 
 def _sparse_digest(tensor: Tensor, limit: int) -> Digest:

@@ -51,6 +51,7 @@ class Trainee:
         self.ids: list[int] = []
         self.peers: Peers | None = None
         self.thread = threading.get_ident()  # that stepped last
+        self._coming = Plan(0, True, True)
         # For the forward hook.
         self.detail = self.stale = True
         self.input_totals: list[tensors.Number] = []
@@ -66,11 +67,18 @@ class Trainee:
         return self._track.plan() if self._track else Plan(0, True, True)
 
     def refresh(self) -> None:
-        self.detail, self.stale = self.plan().detail, False
+        self._coming = self.plan()
+        self.detail, self.stale = self._coming.detail, False
+
+    def coming(self) -> Plan:
+        """`plan()`, as the forward pass found it. Asking again would be a good part of a fast step."""
+        if self.stale:
+            self.refresh()
+        return self._coming
 
     def check_cleared(self) -> None:
         """Before a backward pass: is the last step's gradient still there?"""
-        if self._carry_checks >= _MAX_CARRY_CHECKS or not (plan := self.plan()).probe or not plan.step:
+        if self._carry_checks >= _MAX_CARRY_CHECKS or not (plan := self.coming()).probe or not plan.step:
             return
         self._carry_checks += 1
         for parameter in self.held():

@@ -1,6 +1,7 @@
 """Brings a step's numbers to the host in one copy for each device, without waiting for it."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from .tensors import Number, quiet
 
 class Transfer:
     def __init__(self, groups: Mapping[str, Sequence[Number]]) -> None:
-        self._groups: dict[str, list[Any]] = {name: list(values) for name, values in groups.items()}
+        self._groups: dict[str, Any] = dict(groups)
         self._copies: list[tuple[list[tuple[str, int]], torch.Tensor, Any]] = []
+        if set(map(type, chain.from_iterable(groups.values()))) <= {float}:
+            return
+        self._groups = {name: list(values) for name, values in groups.items()}
         places: dict[torch.device, list[tuple[str, int]]] = {}
         for name, values in self._groups.items():
             for index, value in enumerate(values):
@@ -23,7 +27,7 @@ class Transfer:
             self._copies.append((where, *_start_copy(packed, device)))
 
     def ready(self) -> bool:
-        return all(done is None or done.query() for _, _, done in self._copies)
+        return not self._copies or all(done is None or done.query() for _, _, done in self._copies)
 
     def floats(self) -> dict[str, list[float]]:
         for where, packed, done in self._copies:
