@@ -4,6 +4,8 @@ import threading
 import time
 from collections import deque
 
+import pyarrow.compute as pc
+
 from ..analytics.findings import CRITICAL, INFO, as_frame
 from ..analytics.profile import summarise
 from ..analytics.reader import Reader
@@ -12,12 +14,14 @@ from ..chunks import Tables
 from ..config import at_least
 from ..errors import GradHealthError, TrainingStopped, guarded, redact, warn_once
 from ..recording.recording import Recording
-from ..records import Row
+from ..records import PARAMETERS, Row
 from ..tracking.server import Server
 from ..views import console, publishing
 from .window import Window
 
-_REST = 150  # times the length of a review, before the next one that nothing calls for
+_REST = 150  # times the length of a review, before the next one
+_AFTERMATH = 10.0  # seconds from an upset to a review of what came of it
+_LONGEST_CALM = 300.0  # seconds between the reviews of an old run that has had no upset
 
 
 class Live:
@@ -29,7 +33,8 @@ class Live:
         self._recording = recording
         self._server = Server(recording.address.tracking_uri)
         self._window, self._window_lock = Window(), threading.Lock()
-        self._next_review = 0.0
+        self._started = time.monotonic()
+        self._rested = self._next_review = 0.0
         self._verdict: Verdict | None = None
         self._final = self._prefetched = False
         self._tags: dict[str, str] = {}
@@ -43,11 +48,15 @@ class Live:
     def see(self, rows: Tables, urgent: bool) -> bool:
         with self._window_lock:
             self._window.add(rows)
-        if self._recording.closed or not (urgent or time.monotonic() >= self._next_review):
+        now = time.monotonic()
+        if PARAMETERS.name in rows and not pc.all(rows[PARAMETERS.name]["detail"]).as_py():  # the ring buffer
+            self._next_review = min(self._next_review, max(self._rested, now + _AFTERMATH))
+        if self._recording.closed or not (urgent or now >= self._next_review):
             return False
         began = time.thread_time()
         news = self._note(self._review(), INFO)
-        self._next_review = time.monotonic() + _REST * (time.thread_time() - began)
+        self._rested = now + _REST * (time.thread_time() - began)
+        self._next_review = max(self._rested, now + min((now - self._started) / 2, _LONGEST_CALM))
         return news
 
     def delivered(self, final: bool) -> None:
