@@ -11,7 +11,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import mlflow
 
 import mlflow_gradhealth
+from mlflow_gradhealth.views import publishing
 
+publishing.publish = lambda reader, verdict: None  # a report of 2 MB for each of a thousand runs
 RESULTS = Path(__file__).parent / "results"
 
 

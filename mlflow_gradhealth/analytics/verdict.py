@@ -41,7 +41,7 @@ class Verdict:
         return frame
 
     def tags(self) -> dict[str, str]:
-        return {STATUS_TAG: self.status, FINDING_TAG: self.first["rule"] if self.first else "none"}
+        return {STATUS_TAG: self.status, FINDING_TAG: self.first["rule"] if self.first else ""}
 
 
 def recorded(reader: Reader, run_id: str) -> Row:

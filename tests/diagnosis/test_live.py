@@ -69,7 +69,7 @@ def test_a_healthy_run_ends_with_one_line(capsys):
     run_id = record(lambda: train(mlp(), steps=60), "fine")
     ours = [line for line in capsys.readouterr().err.splitlines() if "gradhealth" in line or line.startswith(" ")]
     assert ours == [f"gradhealth  healthy  run fine ({run_id}): 60 steps"]
-    assert tags_of(run_id) == ("healthy", "none")
+    assert tags_of(run_id) == ("healthy", "")
 
 
 def test_silent_prints_nothing_and_still_tags(capsys):

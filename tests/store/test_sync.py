@@ -128,7 +128,7 @@ def test_one_sync_repairs_a_tag_before_later_runs_choose_their_baselines(store):
     earlier, later = make_run("earlier", age=200), make_run("later", age=100)
     Server().set_tags(earlier, {"gradhealth.status": "warning", "gradhealth.finding": "lr-regression"})
     gradhealth("sync")
-    assert tags(earlier) == tags(later) == ("healthy", "none")
+    assert tags(earlier) == tags(later) == ("healthy", "")
     assert select("SELECT baselines FROM gradhealth_runs ORDER BY start_time") == [(None,), (earlier,)]
 
 
