@@ -1,5 +1,6 @@
 """Every test gets its own MLflow database, side store and cache, and fails on any fault that our guards swallowed."""
 
+import gc
 import os
 import shutil
 
@@ -16,6 +17,7 @@ import pytest
 
 import mlflow_gradhealth
 from mlflow_gradhealth import errors
+from mlflow_gradhealth.views import publishing
 from tests import servers
 
 
@@ -25,6 +27,17 @@ def empty_database(tmp_path_factory):
     folder = tmp_path_factory.mktemp("empty")
     mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
     return folder / "mlflow.db"
+
+
+@pytest.fixture(autouse=True)
+def economies(request, monkeypatch):
+    # Finding a model walks the heap, and here that holds every framework.
+    gc.collect()
+    gc.freeze()
+    # The report takes longer than these trainings. Files with the oddest records still draw it.
+    folder, file = request.path.parts[-2:]
+    if folder in ("diagnosis", "pytorch", "tf") and file not in ("test_unusual.py", "test_rules.py"):
+        monkeypatch.setattr(publishing, "publish", lambda reader, verdict: None)
 
 
 @pytest.fixture(autouse=True)

@@ -232,10 +232,7 @@ def test_watch_names_a_model_that_discovery_cannot_find():
         if mlflow.active_run():
             mlflow_gradhealth.watch(model)
         gc.freeze()
-        try:
-            loop(reference, model, forward=model.logits)
-        finally:
-            gc.unfreeze()
+        loop(reference, model, forward=model.logits)
 
     assert set(assert_true(*unchanged(training))["model"]) == {"Net"}
     with pytest.raises(GradHealthError, match="not str"):
