@@ -74,7 +74,11 @@ def by_training(t: Training, baselines: Sequence[Training], until: int, rescale:
     ours = math.nan if broke or own.empty else _level(own) * (start / t.start_loss if rescale else 1.0)
     noise = max(float(np.diff(window).std() / math.sqrt(len(window))) if len(window) > 2 else 0.0 for window in windows)
     scale = min(abs(float(np.mean(theirs))), max(start - float(np.mean(theirs)), 0.1 * abs(start)))
-    margin = max(_margin(theirs, scale, 0.02 * abs(start)), 2.5 * noise) * (2 if rescale else 1)
+    # While the loss still falls quickly, another seed is simply some steps ahead or behind.
+    back = round((until - begin) * (0.25 if len(baselines) < 3 else 0.1))
+    earlier = [other.loss.loc[since - back : until - back] for other in baselines]
+    lag = float(np.mean([_level(window) - level for window, level in zip(earlier, theirs, strict=True)]))
+    margin = max(_margin(theirs, scale, 0.02 * abs(start)), 2.5 * noise, lag) * (2 if rescale else 1)
     measure = "training loss, scaled to the same start," if rescale else "training loss"
     return Outcome(measure, ours, theirs, margin, start)
 

@@ -88,7 +88,7 @@ def test_layers_are_aligned_when_wrapped_and_shifted():
         return nn.Sequential(model)
 
     result = compare(run(1, build=rebuilt, steps=90), run(0))
-    assert result.findings.empty
+    assert list(result.findings["message"]) == []
     assert dict(zip(result.layers["layer"], result.layers["baseline_layer"], strict=True)) == {
         "0.0": "0",
         "0.3": "2",
