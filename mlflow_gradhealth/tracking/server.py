@@ -1,5 +1,6 @@
 """A tracking server, or a local tracking database, as far as we use it."""
 
+import inspect
 import os
 import re
 import socket
@@ -229,7 +230,9 @@ class Server:
     def repository(self, run_id: str) -> Any:
         if run_id not in self._artifact_uris:
             self.run(run_id)
-        return get_artifact_repository(self._artifact_uris[run_id], tracking_uri=self.uri)
+        # Early MLflow 3 takes no tracking URI here, and uses the global one.
+        takes_uri = "tracking_uri" in inspect.signature(get_artifact_repository).parameters
+        return get_artifact_repository(self._artifact_uris[run_id], **{"tracking_uri": self.uri} if takes_uri else {})
 
     @contextmanager
     def asking(self, if_missing: str | None = None) -> Iterator[None]:
