@@ -63,6 +63,12 @@ class Training:
         return latest.assign(idle=latest["ran"] == 0).sort_values(["idle", "position"])
 
     @cached_property
+    def ran_last(self) -> pd.Series:
+        """By layer: `ran` at the latest detail step."""
+        rows = self._described[0].sort_values("step").drop_duplicates("layer", keep="last")
+        return rows.set_index("layer")["ran"].astype(float)
+
+    @cached_property
     def weights(self) -> pd.DataFrame:
         """As last described, by name, in the order in which their layers run."""
         rows = self._described[1].sort_values("step").drop_duplicates("parameter", keep="last").set_index("parameter")

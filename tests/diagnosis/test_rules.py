@@ -150,3 +150,16 @@ def test_a_gradient_that_fades_along_a_sequence():
     finding = only_finding(training)
     assert (finding.rule, finding.layer) == ("vanishing-gradient", "cell")
     assert "along the sequence" in finding.message
+
+
+def test_a_branch_that_is_no_longer_called_is_only_info():
+    class Branching(nn.ModuleList):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return self[0](x) + (self[1](x) if self.calls < 10 else 0)
+
+    (finding,) = diagnose(record(lambda: train(Branching([mlp(0), mlp(1)]), steps=100))).itertuples()
+    assert (finding.rule, finding.severity) == ("disconnected", "info")
+    assert "no longer called" in finding.message

@@ -65,6 +65,7 @@ def disconnected(t: Training) -> Iterator[Finding]:
     if names.empty or t.taken["backward_passes"].eq(0).all():
         return
     rows = t.weights.loc[names]
+    rows = rows.assign(ran=rows["ran"].mask(rows["layer"].map(t.ran_last) == 0, 0.0))  # an expert that fell out of use
     everything = len(names) == len(trained)
     running = names if everything else names[(rows["ran"] == 1) | (rows["ran"].isna() & rows["matrix"])]
     seen = everything or bool(t.weights.loc[running, "ran"].eq(1).any())
@@ -89,7 +90,8 @@ def disconnected(t: Training) -> Iterator[Finding]:
         )
     else:
         layers = t.layers_of(names)
-        why = "Nothing uses their output" if len(running) else "They are never called"
+        idle = "They are never called" if onset == t.first_step else "They are no longer called"
+        why = "Nothing uses their output" if len(running) else idle
         message = f"No gradient reaches the weights of {wording.layers(layers)}. {why}, which may be meant."
         yield Finding(INFO, layers[0], onset, message, "remove or freeze them, if they are not needed.", layers)
 
