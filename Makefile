@@ -11,7 +11,7 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/gradhealth demo
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -n 2 --dist loadfile -rs $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -rsfER $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

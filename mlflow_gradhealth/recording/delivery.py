@@ -98,6 +98,8 @@ def _finish(spool: Spool, server: Server, interrupted: Callable[[], bool]) -> st
         spool.seal()
         with in_workspace(spool.workspace):
             Delivery(spool, server).send(interrupted)
+            if spool.sealed() and interrupted():
+                return None  # the run must not look ended before it has its rows
             if spool.dropped:
                 server.set_tags(address.run_id, {DROPPED_TAG: str(spool.dropped)})
             address.report_ending(server)
