@@ -83,12 +83,10 @@ def _birth(t: Training, step: int, row: Any) -> Birth:
     if row["input_non_finite"] in (True,) or bad.get(INPUT, False):
         message = "The first NaN or infinity came in with the model's input."
         return INPUT, message, "find that step's batch, then drop or fill the missing values before they get here."
-    events = {event.kind: event for event in t.events[t.events["step"] == step].iloc[::-1].itertuples()}
     if row["loss_state"] in NON_FINITE or row["output_non_finite"] in (True,):
         return _in_forward(row, bad, _event(t, Event.NON_FINITE_FORWARD, step))
     known = "The loss was finite. " if row["loss_state"] in ("finite", "zero") else ""
-    event = _event(t, Event.NON_FINITE_BACKWARD, step) if Event.NON_FINITE_BACKWARD in events else None
-    layer, where = _in_backward(t, step, event)
+    layer, where = _in_backward(t, step, _event(t, Event.NON_FINITE_BACKWARD, step))
     return layer, f"{known}The first NaN or infinity was born {where}.", _IN_BACKWARD
 
 

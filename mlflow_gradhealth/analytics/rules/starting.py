@@ -162,17 +162,7 @@ def init_too_large(t: Training) -> Iterator[Finding]:
         effect = f"The first loss is {num(t.start_loss)}."
     else:
         return
-    layers, worst = t.layers_of(large.index), t.initial.loc[large.idxmax()]
-    yield Finding(
-        WARNING,
-        layers[0],
-        t.first_step,
-        f"The weights of {wording.layers(layers)} start too large: {worst.name} has a standard deviation of "
-        f"{num(worst['weight_std'])}, where its fan-in of {worst['fan_in']:,.0f} calls for about "
-        f"{num(math.sqrt(2 / worst['fan_in']))}. {effect}",
-        "scale the initial weights by the fan-in (He or Glorot), or keep the framework's default.",
-        layers,
-    )
+    yield _badly_scaled(t, large.index, large.idxmax(), "large", 2, effect)
 
 
 @rule("init-too-small", rank=80, explains=f"{_SYMPTOMS} weight-collapse lr-too-high")
@@ -192,15 +182,20 @@ def init_too_small(t: Training) -> Iterator[Finding]:
     first_half = t.until(t.first_step + min(t.length // 2, 500))
     if not (fade < 0.005 and (signs.struggling(t, 0.5) or signs.struggling(first_half, 0.05))):
         return
-    layers, worst = t.layers_of(small.index), t.initial.loc[small.idxmin()]
-    yield Finding(
+    effect = f"Only {num(fade)} of the input's variation reaches the output.{wording.loss_course(t)}"
+    yield _badly_scaled(t, small.index, small.idxmin(), "small", 1, effect)
+
+
+def _badly_scaled(t: Training, names: pd.Index, worst: str, how: str, variance: int, effect: str) -> Finding:
+    """`variance` is the advised one, times the fan-in."""
+    layers, row = t.layers_of(names), t.initial.loc[worst]
+    return Finding(
         WARNING,
         layers[0],
         t.first_step,
-        f"The weights of {wording.layers(layers)} start too small: {worst.name} has a standard deviation of "
-        f"{num(worst['weight_std'])}, where its fan-in of {worst['fan_in']:,.0f} calls for about "
-        f"{num(math.sqrt(1 / worst['fan_in']))}. Only {num(fade)} of the input's variation reaches the output."
-        f"{wording.loss_course(t)}",
+        f"The weights of {wording.layers(layers)} start too {how}: {worst} has a standard deviation of "
+        f"{num(row['weight_std'])}, where its fan-in of {row['fan_in']:,.0f} calls for about "
+        f"{num(math.sqrt(variance / row['fan_in']))}. {effect}",
         "scale the initial weights by the fan-in (He or Glorot), or keep the framework's default.",
         layers,
     )
