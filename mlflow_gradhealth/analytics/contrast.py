@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from ..records import Row
-from . import changes, outcome, signs
+from . import init_changes, outcome, signs, step_changes
 from .findings import INFO
 from .matching import match
 from .outcome import Outcome
 from .training import Training
+
+_OTHER_LOSS = 3  # a ratio of first losses that no other seed gives
 
 
 class Contrast:
@@ -28,13 +30,12 @@ class Contrast:
 
     def theirs(self, column: str) -> list[pd.DataFrame]:
         """Each baseline's `parameter(column)`, under our names."""
-        return [self._renamed(other.parameter(column).T, pairs).T for other, pairs in self._paired]
+        paired = zip(self.baselines, self.pairs, strict=True)
+        return [self._renamed(other.parameter(column).T, pairs).T for other, pairs in paired]
 
     def their_initial(self, column: str) -> pd.DataFrame:
         """A column of `initial` under our names, one column for each baseline."""
-        return pd.concat(
-            [self._renamed(o.initial[column], pairs) for o, pairs in self._paired], axis=1, ignore_index=True
-        )
+        return self.renamed([other.initial[column] for other in self.baselines])
 
     def renamed(self, values: Sequence[pd.Series]) -> pd.DataFrame:
         """One series by parameter for each baseline, under our names."""
@@ -50,29 +51,27 @@ class Contrast:
             return ours / np.exp(np.mean(logs, axis=0))
 
     @cached_property
-    def init_change(self) -> changes.InitChange | None:
-        return changes.of_init(self)
+    def init_change(self) -> init_changes.InitChange | None:
+        return init_changes.of_init(self)
 
     @cached_property
-    def step_change(self) -> changes.StepChange | None:
-        return changes.of_rate(self) or changes.of_effective_step(self)
+    def step_change(self) -> step_changes.StepChange | None:
+        return step_changes.of_rate(self) or step_changes.of_effective_step(self)
 
     @cached_property
     def other_loss(self) -> bool:
         """Whether the same initial weights give quite another loss: it is another function, or of other data."""
-        starts = [other.start_loss for other in self.baselines]
-        if self.training.first_step != self.since or min(starts) <= 0 or self.training.start_loss <= 0:
+        start, starts = self.training.start_loss, [other.start_loss for other in self.baselines]
+        if self.training.first_step != self.since or min(starts) <= 0 or not 0 < start < np.inf:
             return False
         if self.init_change and not (self.step_change and self.step_change.effective):
             return False
-        return not min(starts) / 3 < self.training.start_loss < 3 * max(starts) and bool(
-            np.isfinite(self.training.start_loss)
-        )
+        return not min(starts) / _OTHER_LOSS < start < _OTHER_LOSS * max(starts)
 
     @cached_property
     def outcome(self) -> Outcome | None:
         t = self.training
-        if self.until - self.since + 1 < outcome.FEWEST_STEPS and t.broke_at is None:
+        if self.until - self.since + 1 < outcome.FEWEST_STEPS and not t.broke:
             return None
         trained = outcome.by_training(t, self.baselines, self.until, self.other_loss)
         if t.broke_at is not None and t.broke_at <= self.until:
@@ -80,7 +79,7 @@ class Contrast:
         result = (not t.others and outcome.by_validation(self.run, self.runs)) or trained
         # A fault may begin after the baselines end; then their end is the best that is known of them.
         if result and not result.worse and trained and t.last_step > self.until and not self.other_loss:
-            final = np.nan if t.broke_at is not None else t.final_loss
+            final = np.nan if t.broke else t.final_loss
             late = Outcome("final training loss", final, trained.theirs, 2 * trained.margin, trained.start)
             return late if late.worse and not trained.worse else result
         return result
@@ -89,8 +88,7 @@ class Contrast:
     def layers(self) -> pd.DataFrame:
         """One row for each layer with weights, by its largest parameter."""
         t, weights = self.training, self.training.weights
-        names = weights.sort_values("size", ascending=False, kind="stable").drop_duplicates("layer").index
-        names = weights.index[weights.index.isin(names)]
+        names = weights.index[weights.index.isin(list(t.main_parameters.values()))]
         twins = [self.pairs[-1].get(name) for name in names]
         frame = pd.DataFrame({"layer": weights.loc[names, "layer"], "parameter": names})
         frame["baseline_layer"] = [twin and self.baselines[-1].layer_of(twin) for twin in twins]
@@ -101,10 +99,6 @@ class Contrast:
             typical = [signs.median(grid.loc[self.since : self.until]) for grid in self.theirs(column)]
             frame[f"baseline_{column}"] = pd.concat(typical, axis=1).mean(axis=1)
         return frame.reset_index(drop=True)
-
-    @property
-    def _paired(self) -> list[tuple[Training, dict[str, str]]]:
-        return list(zip(self.baselines, self.pairs, strict=True))
 
     def _renamed(self, values: pd.DataFrame | pd.Series, pairs: dict[str, str]) -> pd.DataFrame | pd.Series:
         names = self.training.weights.index

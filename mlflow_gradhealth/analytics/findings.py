@@ -7,25 +7,12 @@ import pandas as pd
 
 from ..config import SEVERITIES
 from ..records import Row
+from ..store.tables import FINDINGS
 
 INFO, WARNING, CRITICAL = SEVERITIES
 HEALTHY, UNKNOWN = "healthy", "unknown"
-COLUMNS = [
-    "run_id",
-    "rule",
-    "severity",
-    "layer",
-    "step",
-    "message",
-    "advice",
-    "last_good_checkpoint",
-    "first_bad_checkpoint",
-    "last_good_url",
-    "first_bad_url",
-    "attempt",
-    "model",
-    "optimizer",
-]
+COLUMNS = ["run_id", *FINDINGS.columns[1:]]
+TOGETHER = 25  # steps within which onsets count as the same
 
 
 @dataclass

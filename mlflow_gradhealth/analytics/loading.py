@@ -11,7 +11,7 @@ from .training import Training
 
 ROW_BUDGET = 60_000  # parameter rows of one stream
 _FEWEST_STEPS, _MOST_STEPS = 60, 400
-_JUMPS = 3
+_JUMPS, _JUMP = 3, 3  # how many count as upsets, and by what factor the loss or the gradient rises in one
 
 
 def without_histograms(record: Record) -> list[str]:
@@ -64,5 +64,5 @@ def _upsets(steps: pd.DataFrame) -> list[int]:
     for column in ("grad_norm", "loss"):
         values = taken[column].abs()
         rise = (values / values.rolling(20, min_periods=1).median().shift()).replace(np.inf, np.nan)
-        found += taken["step"][rise[rise > 3].nlargest(_JUMPS).index].tolist()
+        found += taken["step"][rise[rise > _JUMP].nlargest(_JUMPS).index].tolist()
     return found

@@ -14,6 +14,8 @@ from .training import Training
 from .wording import num
 
 FEWEST_STEPS = 10
+_ENOUGH_BASELINES = 3  # fewer say little of the spread from seed to seed, so they get wider margins
+_LEAST_MARGIN = 0.02  # of the first loss
 
 
 @dataclass
@@ -56,7 +58,7 @@ def by_validation(run: Row, baselines: Sequence[Row]) -> Outcome | None:
         theirs = last.iloc[1:].tolist()
         start = max(float(curves.iloc[0, 1:].mean()), 2 * float(np.mean(theirs)))
         # Its first value is from after some training, so the loss itself has to be the scale.
-        margin = _margin(theirs, abs(float(np.mean(theirs))), 0.02 * abs(start))
+        margin = _margin(theirs, abs(float(np.mean(theirs))), _LEAST_MARGIN * abs(start))
         return Outcome(f"validation loss ({key})", float(last.iloc[0]), theirs, margin, start)
     return None
 
@@ -66,7 +68,7 @@ def by_training(t: Training, baselines: Sequence[Training], until: int, rescale:
     begin = max(other.first_step for other in (t, *baselines))
     since = until - max((until - begin) // 5, min(FEWEST_STEPS, until - begin) - 1)
     windows = [other.loss.loc[since:until] for other in baselines]
-    if any(window.empty for window in windows) or (t.loss.empty and t.broke_at is None):
+    if any(window.empty for window in windows) or (t.loss.empty and not t.broke):
         return None
     theirs, start = [_level(window) for window in windows], float(np.mean([b.start_loss for b in baselines]))
     own = t.loss.loc[since:until]
@@ -75,21 +77,22 @@ def by_training(t: Training, baselines: Sequence[Training], until: int, rescale:
     noise = max(float(np.diff(window).std() / math.sqrt(len(window))) if len(window) > 2 else 0.0 for window in windows)
     scale = min(abs(float(np.mean(theirs))), max(start - float(np.mean(theirs)), 0.1 * abs(start)))
     # While the loss still falls quickly, another seed is simply some steps ahead or behind.
-    back = round((until - begin) * (0.25 if len(baselines) < 3 else 0.1))
+    back = round((until - begin) * (0.25 if len(baselines) < _ENOUGH_BASELINES else 0.1))
     earlier = [other.loss.loc[since - back : until - back] for other in baselines]
     lag = float(np.mean([_level(window) - level for window, level in zip(earlier, theirs, strict=True)]))
-    margin = max(_margin(theirs, scale, 0.02 * abs(start)), 2.5 * noise, lag) * (2 if rescale else 1)
+    margin = max(_margin(theirs, scale, _LEAST_MARGIN * abs(start)), 2.5 * noise, lag) * (2 if rescale else 1)
     measure = "training loss, scaled to the same start," if rescale else "training loss"
     return Outcome(measure, ours, theirs, margin, start)
 
 
 def _level(window: pd.Series) -> float:
+    """The mean, without the weight of a few hard batches."""
     return float(window.clip(upper=window.quantile(0.9)).mean())
 
 
 def _margin(theirs: list[float], scale: float, floor: float) -> float:
-    """One or two baselines say little of the spread from seed to seed, so they get a wider margin."""
-    if len(theirs) < 3:
+    """How far above the baselines' losses another seed may end."""
+    if len(theirs) < _ENOUGH_BASELINES:
         return max(0.35 * scale, 1.5 * floor, float(np.ptp(theirs)))
     return max(0.15 * scale, floor, min(2 * float(np.std(theirs, ddof=1)), scale))
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..records import INPUT, NON_FINITE, Event, Role, Row
 
-_LIVE_PATIENCE = 3
+_LIVE_PATIENCE = 3  # times as many steps, since a run that is still going may yet pick up
 
 
 class Training:
@@ -63,6 +63,11 @@ class Training:
         return latest.assign(idle=latest["ran"] == 0).sort_values(["idle", "position"])
 
     @cached_property
+    def running_layers(self) -> list[str]:
+        """In execution order, without those that are known never to run."""
+        return list(self.layers.index[~self.layers["idle"]])
+
+    @cached_property
     def ran_last(self) -> pd.Series:
         """By layer: `ran` at the latest detail step."""
         rows = self._described[0].sort_values("step").drop_duplicates("layer", keep="last")
@@ -82,9 +87,24 @@ class Training:
         return rows.sort_values(["depth", "position"], na_position="first")
 
     @cached_property
+    def trained(self) -> pd.Index:
+        """The parameters that this optimizer trains."""
+        return self.weights.index[self.weights["trained"]]
+
+    @cached_property
     def matrices(self) -> pd.Index:
         """The weight matrices and kernels that this optimizer trains."""
         return self.weights.index[self.weights["matrix"] & self.weights["trained"]]
+
+    def matrices_where(self, column: str, *values: str) -> pd.Index:
+        """Those with one of these values in a column of `weights`."""
+        return self.matrices[self.weights.loc[self.matrices, column].isin(values)]
+
+    @cached_property
+    def main_parameters(self) -> dict[str, str]:
+        """By layer, in execution order: its largest parameter."""
+        largest = self.weights.sort_values("size", ascending=False, kind="stable").drop_duplicates("layer").index
+        return {layer: name for name, layer in self.weights["layer"].items() if name in largest}
 
     def layer_of(self, parameter: str) -> str:
         return str(self.weights.at[parameter, "layer"])
@@ -118,8 +138,13 @@ class Training:
         blind = self.taken["grad_state"].isin(["none", "unavailable"]) & self.taken["loss_state"].eq("nan")
         return int(min([*bad[:1], *self.taken.index[blind][:1]])) if len(bad) or blind.any() else None
 
+    @property
+    def broke(self) -> bool:
+        return self.broke_at is not None
+
     @cached_property
     def start_loss(self) -> float:
+        """The median of the first thirtieth of the run, up to 9 steps."""
         if self.loss.empty:
             return math.nan
         first = self.loss.iloc[: int(np.clip(len(self.loss) // 30, 1, 9))]
@@ -127,6 +152,7 @@ class Training:
 
     @cached_property
     def final_loss(self) -> float:
+        """The median of the last tenth of the run, at least 3 steps."""
         recent = self.loss[self.loss.index > self.last_step - max(3, self.length // 10)]
         return float(recent.median()) if len(recent) else math.nan
 

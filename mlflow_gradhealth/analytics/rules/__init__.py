@@ -9,7 +9,7 @@ import numpy as np
 
 from ...config import matches
 from ...errors import report_fault
-from ..findings import INFO, Finding
+from ..findings import INFO, TOGETHER, Finding
 from ..training import Training
 from .registry import RULES, Rule
 
@@ -17,8 +17,6 @@ __all__ = ["RULES", "apply", "judge", "ordered"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f".{_module.name}", __name__)
-
-_TOGETHER = 25  # steps within which onsets count as the same
 
 
 def judge(training: Training, ignore: Collection[str] = ()) -> list[Finding]:
@@ -46,12 +44,12 @@ def ordered(findings: Iterable[Finding], ignore: Collection[str]) -> list[Findin
     """The likeliest root cause first, without its mere symptoms and without what the user silenced."""
     kept: list[Finding] = []
     for finding in sorted(findings, key=lambda finding: RULES[finding.rule].rank):
-        causes = [cause for cause in kept if cause.severity != INFO and cause.step <= finding.step + _TOGETHER]
+        causes = [cause for cause in kept if cause.severity != INFO and cause.step <= finding.step + TOGETHER]
         if not any(finding.rule in RULES[cause.rule].explains for cause in causes):
             kept.append(finding)
     kept = [finding for finding in kept if not _ignored(finding, ignore)]
     start = min((finding.step for finding in kept if finding.severity != INFO), default=0)
-    return sorted(kept, key=lambda finding: (finding.severity == INFO, finding.step > start + _TOGETHER))
+    return sorted(kept, key=lambda finding: (finding.severity == INFO, finding.step > start + TOGETHER))
 
 
 def _ignored(finding: Finding, ignore: Collection[str]) -> bool:

@@ -4,14 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ...records import INPUT, NON_FINITE, Event
-from .. import signs, wording
+from .. import signs
 from ..findings import CRITICAL, INFO, WARNING, Finding
 from ..training import Training
 from .registry import rule
 
 _SCALER_PATIENCE = 40  # skipped steps in a row; halving the scale as often undoes any overflow of the scaler's own
+_OFTEN = 0.1  # share of the steps with a non-finite loss, above which it is more than the odd batch
+_RECOVERY = 3  # steps with a finite gradient at the end, which show that the weights survived
 _IN_FORWARD = "look there for an overflow (exp, float16), a division by zero, or the log or root of a negative number."
 _IN_BACKWARD = (
     "look there for sqrt, a norm or a power at zero, or a `where` whose unused branch is NaN. Add a small epsilon, or "
@@ -37,11 +40,11 @@ def non_finite(t: Training) -> Iterator[Finding]:
     if step is None and len(steps) >= _SCALER_PATIENCE and skipped.tail(_SCALER_PATIENCE).all():
         step = signs.since(skipped)
     elif step is None and bad_loss.any():
-        step, severity = int(bad_loss.idxmax()), WARNING if bad_loss.mean() > 0.1 else INFO
+        step, severity = int(bad_loss.idxmax()), WARNING if bad_loss.mean() > _OFTEN else INFO
     if step is None:
         return
     later = steps.loc[step + 1 :]
-    if severity == CRITICAL and len(later) >= 3 and later["grad_state"].tail(3).eq("finite").all():
+    if severity == CRITICAL and len(later) >= _RECOVERY and later["grad_state"].tail(_RECOVERY).eq("finite").all():
         severity = WARNING
     layer, where, advice = _birth(t, step, steps.loc[step])
     tail = "" if severity == CRITICAL else " The weights survived it."
@@ -53,17 +56,14 @@ def _spoiled_by_update(t: Training) -> Finding | None:
     rows = t.parameters[t.parameters["step"] <= (t.last_step if t.broke_at is None else t.broke_at)]
     seen = rows[rows["weight_state"].isin(NON_FINITE) & (rows["grad_state"] != "frozen")]
     caught = rows[np.isinf(rows["update_norm"]) & rows["step"].isin(t.taken.index[t.taken["grad_state"] == "finite"])]
-    if (seen.empty and caught.empty) or (t.broke_at is None and t.length > 1 and caught.empty):
+    if (seen.empty and caught.empty) or (not t.broke and t.length > 1 and caught.empty):
         return None
     step = int(caught["step"].min()) if len(caught) else int(seen["step"].min()) - 1
     first = (caught if len(caught) else seen).sort_values("step", kind="stable").iloc[0]
     name = first["parameter"]
     if step < t.first_step:
-        message, advice = (
-            f"{name} holds NaN or infinity before the first step.",
-            "check how it is initialised or loaded.",
-        )
-        return Finding(CRITICAL, first["layer"], t.first_step, message, advice)
+        message = f"{name} holds NaN or infinity before the first step."
+        return Finding(CRITICAL, first["layer"], t.first_step, message, "check how it is initialised or loaded.")
     half = t.weights.at[name, "dtype"] == "float16"
     return Finding(
         CRITICAL,
@@ -80,24 +80,31 @@ def _spoiled_by_update(t: Training) -> Finding | None:
 def _birth(t: Training, step: int, row: Any) -> Birth:
     seen = t.activations[t.activations["step"] == step].set_index("layer")["state"].reindex(t.layers.index).dropna()
     bad = seen.isin(NON_FINITE)
-    if row["input_non_finite"] in (True,) or bad.get(INPUT, False):
+    if _flag(row, "input_non_finite") or bad.get(INPUT, False):
         message = "The first NaN or infinity came in with the model's input."
         return INPUT, message, "find that step's batch, then drop or fill the missing values before they get here."
-    if row["loss_state"] in NON_FINITE or row["output_non_finite"] in (True,):
+    if row["loss_state"] in NON_FINITE or _flag(row, "output_non_finite"):
         return _in_forward(row, bad, _event(t, Event.NON_FINITE_FORWARD, step))
     known = "The loss was finite. " if row["loss_state"] in ("finite", "zero") else ""
     layer, where = _in_backward(t, step, _event(t, Event.NON_FINITE_BACKWARD, step))
     return layer, f"{known}The first NaN or infinity was born {where}.", _IN_BACKWARD
 
 
+def _flag(row: Any, name: str) -> bool | None:
+    """None where it was not seen."""
+    return None if pd.isna(row[name]) else bool(row[name])
+
+
 def _event(t: Training, kind: Event, step: int) -> Any:
     return next((event for event in t.events_of(kind) if event.step == step), None)
 
 
-def _in_forward(row: Any, bad: Any, event: Any) -> Birth:
+def _in_forward(row: Any, bad: pd.Series, event: Any) -> Birth:
+    """`bad` says of each layer that was observed at this step whether its output was non-finite."""
     operation = f", at the operation {event.operation}" if event and event.operation else ""
     value = "NaN" if row["loss_state"] == "nan" else "infinite"
-    if row["output_non_finite"] in (False,) or (len(bad) and not bad.any() and row["output_non_finite"] not in (True,)):
+    bad_output = _flag(row, "output_non_finite")
+    if bad_output is False or (bad_output is None and len(bad) and not bad.any()):
         return (
             None,
             f"The first NaN or infinity was born in the loss{operation}: the model's output was finite, and the loss "
@@ -106,12 +113,14 @@ def _in_forward(row: Any, bad: Any, event: Any) -> Birth:
         )
     if bad.any():
         # A mask of infinities that later layers survive is no birth.
-        layer = bad.index[int(np.flatnonzero(~bad.to_numpy()[: np.flatnonzero(bad)[-1]]).max(initial=-1)) + 1]
+        last_bad = np.flatnonzero(bad)[-1]
+        last_finite = int(np.flatnonzero(~bad.to_numpy()[:last_bad]).max(initial=-1))
+        layer = bad.index[last_finite + 1]
         return layer, f"The first NaN or infinity was born in the forward pass of {layer}{operation}.", _IN_FORWARD
     start = f"after {event.layer}" if event and event.layer else "after the input"
     end = event.next_layer if event and event.next_layer else None
-    limit = end or ("the model's output" if row["output_non_finite"] in (True,) else "the loss")
-    if row["input_non_finite"] not in (False,) and not (event and event.layer):
+    limit = end or ("the model's output" if bad_output else "the loss")
+    if _flag(row, "input_non_finite") is not False and not (event and event.layer):
         start = "in the input or after it"
     message = f"The first NaN or infinity was born in the forward pass{operation}, {start} and no later than {limit}."
     if not operation:
@@ -135,4 +144,4 @@ def _in_backward(t: Training, step: int, event: Any) -> tuple[str | None, str]:
     later = [name for name in dict.fromkeys(rows["layer"].iloc[np.flatnonzero(bad)[-1] :]) if name != layer]
     if not later:
         return layer, f"in the backward pass of the loss or of {layer}, the last layer with weights"
-    return layer, f"in the backward pass, between {later[0]}, whose gradient is finite, and {wording.some([layer])}"
+    return layer, f"in the backward pass, between {later[0]}, whose gradient is finite, and {layer}"

@@ -7,12 +7,16 @@ import numpy as np
 
 from .. import outcome, signs, wording
 from ..contrast import Contrast
-from ..findings import CRITICAL, INFO, WARNING, Finding
+from ..findings import CRITICAL, INFO, TOGETHER, WARNING, Finding
+from ..init_changes import InitChange
+from ..step_changes import StepChange
 from .registry import rule
 
 _STRONG = 2.6  # a factor by which a change stands out as a cause beside another
 _OWN_CAUSES = ("disconnected", "not-updated", "stale-gradient", "input-scale", "squashed-logits", "gradient-bottleneck")
 _DEPARTS, _EARLY = math.log(2.5), 16  # a factor, and a number of detail steps
+_DEPARTS_LATER = 2.6 * _DEPARTS  # once the losses part, the gradients do too, whatever the cause
+_IF_MEANT = "nothing, if the change was meant."
 
 
 def _severity(c: Contrast, blamed: bool) -> str:
@@ -35,22 +39,27 @@ def _has_other_cause(c: Contrast) -> bool:
     return any(row["rule"] in _OWN_CAUSES for row in c.own)
 
 
+def _stands(c: Contrast, change: StepChange | InitChange, rival: StepChange | InitChange | None) -> bool:
+    """A strong change is blamed in any case, and a weak one if there is nothing better."""
+    return change.strength >= _STRONG or not ((rival and rival.strength >= _STRONG) or _has_other_cause(c))
+
+
 def _step_is_blamed(c: Contrast) -> bool:
     change, init = c.step_change, c.init_change
     if change is None or (change.effective and _has_other_cause(c)):
         return False
-    if change.step > c.since + 25 and _worse_by(c, change.step) and (init or _has_other_cause(c)):
-        return change.strength >= 2 * _STRONG
-    return change.strength >= _STRONG or not ((init and init.strength >= _STRONG) or _has_other_cause(c))
+    if change.step > c.since + TOGETHER and _worse_by(c, change.step) and (init or _has_other_cause(c)):
+        return change.strength >= 2 * _STRONG  # the run was already worse, and something else may be why
+    return _stands(c, change, init)
 
 
 def _init_is_blamed(c: Contrast) -> bool:
     change, step = c.init_change, c.step_change
     if change is None:
         return False
-    if step and step.step > c.since + 25 and not _worse_by(c, step.step):
-        return False
-    return change.strength >= _STRONG or not ((step and step.strength >= _STRONG) or _has_other_cause(c))
+    if step and step.step > c.since + TOGETHER and not _worse_by(c, step.step):
+        return False  # it kept up until its rate changed
+    return _stands(c, change, step)
 
 
 def _worse_by(c: Contrast, step: int) -> bool:
@@ -68,7 +77,7 @@ def lr_regression(c: Contrast) -> Iterator[Finding]:
     if change := c.step_change:
         severity = _severity(c, _step_is_blamed(c))
         message = f"{change.text} {_result(c, severity)}"
-        advice = change.advice if severity != INFO else "nothing, if the change was meant."
+        advice = change.advice if severity != INFO else _IF_MEANT
         layers = c.training.layers_of(c.training.weights.index)
         yield Finding(severity, change.layer, change.step, message, advice, () if change.layer else layers)
 
@@ -81,7 +90,7 @@ def init_regression(c: Contrast) -> Iterator[Finding]:
     """
     if change := c.init_change:
         severity = _severity(c, _init_is_blamed(c))
-        advice = change.advice if severity != INFO else "nothing, if the change was meant."
+        advice = change.advice if severity != INFO else _IF_MEANT
         message = f"{change.text} {_result(c, severity)}"
         yield Finding(severity, change.layers[0], c.training.first_step, message, advice, change.layers)
 
@@ -97,7 +106,7 @@ def gradient_regression(c: Contrast) -> Iterator[Finding]:
     if not (c.outcome and c.outcome.worse) or _step_is_blamed(c) or _init_is_blamed(c):
         return
     t = c.training
-    if departure := _departure(c):
+    if departure := _departure(c, c.outcome.margin):
         layer, step, text = departure
     elif c.own:
         layer, step, text = c.own[0]["layer"], c.own[0]["step"], f"The baselines show no {c.own[0]['rule']}."
@@ -122,22 +131,21 @@ def gradient_regression(c: Contrast) -> Iterator[Finding]:
     )
 
 
-def _departure(c: Contrast) -> tuple[str, int, str] | None:
+def _departure(c: Contrast, margin: float) -> tuple[str, int, str] | None:
     """The first layer and step at which the gradient departs, apart from a factor that all layers share."""
     t = c.training
     names = t.matrices
     logs = np.log(c.ratio("grad_norm")[names].clip(lower=1e-9)).replace(np.inf, np.nan).dropna(axis=1, how="all")
     if logs.shape[1] < 2 or logs.empty:
         return None
-    decay = c.their_initial("weight_decay").max(axis=None) if len(c.baselines) else 0.0
+    decay = c.their_initial("weight_decay").max(axis=None)
     regularised = t.weights["weight_decay"].max() > 1.5 * np.nan_to_num(decay)
     # The last layer's gradient follows the loss alone, so it is the measure of the others.
     relative = logs.sub(logs.iloc[:, -1], axis=0)
-    parted = outcome.parted_at(t, c.baselines, c.until, c.outcome.margin if c.outcome else 0.0)
+    parted = outcome.parted_at(t, c.baselines, c.until, margin)
     windows = [(t.first_step, relative.iloc[:_EARLY], _DEPARTS)]
     if not regularised:
-        # Once the losses part, the gradients do too, whatever the cause. That takes a wider margin.
-        windows.append((parted, relative.loc[parted:], 2.6 * _DEPARTS))
+        windows.append((parted, relative.loc[parted:], _DEPARTS_LATER))
     for start, rows, limit in windows:
         typical = signs.median(rows).dropna()
         if len(rows) and len(typical) and typical.abs().max() > limit:

@@ -10,17 +10,21 @@ from ..training import Training
 from ..wording import num
 from .registry import rule
 
+_BLOCKS = 8  # stretches of the run whose typical step times are compared
+_FEWEST_SIZES, _FEWEST_TIMES = 6, 100  # times are far noisier than counts of operations
+
 
 @rule("step-slowdown", rank=220)
 def step_slowdown(t: Training) -> Iterator[Finding]:
     """Steps get steadily slower. It is a `warning` only if the graph is seen to grow with each of them."""
+    # The first steps trace and compile.
     sizes, seconds = t.finite("graph_size").iloc[1:], t.finite("step_time").iloc[2:]
-    parts = np.array_split(seconds.to_numpy(), 8) if len(seconds) > 16 else []
+    parts = np.array_split(seconds.to_numpy(), _BLOCKS) if len(seconds) > 2 * _BLOCKS else []
     blocks = np.array([np.median(part) for part in parts])
     timing = ""
     if len(blocks) and blocks[-1] > 1.2 * blocks[0]:
         timing = f" A step took {num(1000 * blocks[0])} ms at first, and now takes {num(1000 * blocks[-1])} ms."
-    if len(sizes) >= 6 and t.lasted(10):
+    if len(sizes) >= _FEWEST_SIZES and t.lasted(10):
         growth = np.diff(sizes) / np.diff(sizes.index)
         if (growth >= 1).mean() > 0.9:
             yield Finding(
@@ -32,7 +36,11 @@ def step_slowdown(t: Training) -> Iterator[Finding]:
                 "build every operation once, before the loop, and detach what one step hands to the next.",
             )
             return
-    # Other work on the machine slows steps too, but not this steadily.
-    if len(seconds) >= 100 and (np.diff(blocks) > 0.1 * blocks[0]).all() and blocks[-1] > 3 * blocks[0]:
+    if len(seconds) >= _FEWEST_TIMES and _steadily_slower(blocks):
         message = f"Steps have grown steadily slower over {wording.count(t.length, 'step')}.{timing}"
         yield Finding(INFO, None, t.first_step, message, "look for a list, a cache or a graph that grows in the loop.")
+
+
+def _steadily_slower(blocks: np.ndarray) -> bool:
+    """Other work on the machine slows steps too, but not in every stretch, and to three times as long."""
+    return bool((np.diff(blocks) > 0.1 * blocks[0]).all() and blocks[-1] > 3 * blocks[0])

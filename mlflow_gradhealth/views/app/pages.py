@@ -160,7 +160,7 @@ def compare(visit: Visit) -> Answer:
         values |= {
             "stream": stream,
             "params": regression.differing_params(own, chosen).to_dict("records"),
-            "layers": list(contrasting.main_parameters(contrast)),
+            "layers": list(contrast.training.main_parameters),
             "first_layer": contrasting.telling_layer(contrast, findings_of(verdict, stream["stream"])),
         }
     return _run_page(visit, verdict, "compare.html", **values)

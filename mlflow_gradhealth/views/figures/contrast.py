@@ -31,7 +31,7 @@ def curves(sheet: Sheet, contrast: Contrast, findings: Sequence[Row]) -> None:
 
 def through_depth(sheet: Sheet, contrast: Contrast, findings: Sequence[Row]) -> None:
     """Three panels, by layer: initial weights side by side, and the typical gradient and update after the onset."""
-    names = main_parameters(contrast)
+    names = contrast.training.main_parameters
     x, t = np.array(labels(names), dtype=object), contrast.training
     parameters = list(names.values())
     ours = t.initial["weight_std"].reindex(parameters).to_numpy(float)
@@ -62,7 +62,7 @@ def through_depth(sheet: Sheet, contrast: Contrast, findings: Sequence[Row]) -> 
 
 def one_layer(sheet: Sheet, contrast: Contrast, findings: Sequence[Row], layer: str) -> None:
     """Three panels, by step: a layer's weights, gradient and update."""
-    parameter, t = main_parameters(contrast)[layer], contrast.training
+    parameter, t = contrast.training.main_parameters[layer], contrast.training
     for column in ("weight_std", *_BY_LAYER):
         statistic, ours = STATISTICS[column], t.parameter(column)[parameter]
         values = ours.to_numpy(float)
@@ -75,23 +75,16 @@ def one_layer(sheet: Sheet, contrast: Contrast, findings: Sequence[Row], layer: 
         mark_onsets(panel, findings, [t.first_step, t.last_step])
 
 
-def main_parameters(contrast: Contrast) -> dict[str, str]:
-    """By layer, in execution order: its largest parameter."""
-    weights = contrast.training.weights
-    largest = weights.sort_values("size", ascending=False, kind="stable").drop_duplicates("layer").index
-    return {layer: name for name, layer in weights["layer"].items() if name in largest}
-
-
 def telling_layer(contrast: Contrast, findings: Sequence[Row]) -> str | None:
     """The layer that a finding names, else the first."""
-    layers = main_parameters(contrast)
+    layers = contrast.training.main_parameters
     return next((row["layer"] for row in findings if row["layer"] in layers), next(iter(layers), None))
 
 
 def figure(name: str, contrast: Contrast, findings: Sequence[Row], layer: str | None = None) -> Figure:
     """One row of panels: `curves`, `depth` or `layer`."""
     sheet = Sheet(1, 3, height=210)
-    layer = layer if layer in main_parameters(contrast) else telling_layer(contrast, findings)
+    layer = layer if layer in contrast.training.main_parameters else telling_layer(contrast, findings)
     if name == "curves":
         curves(sheet, contrast, findings)
     elif layer is None:
