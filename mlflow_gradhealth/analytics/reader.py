@@ -16,15 +16,13 @@ from ..store import Store, open_store
 from ..store.tables import RUNS
 from ..tracking import links
 from ..tracking.server import Server
+from . import description
 
-STATUS_TAG, FINDING_TAG, BASELINE_TAG = "gradhealth.status", "gradhealth.finding", "gradhealth.baseline"
-_VALIDATION_LOSS = re.compile(
-    r"(val|valid|validation|eval|dev)[_/. -]?loss(_epoch)?|loss[_/. -](val|valid|validation|eval)", re.I
-)
+Progress = Callable[[list[Row]], Iterable[Row]]  # wraps a list of runs, as `rich.progress.track` does
+
 _VALIDATION_POINTS = 400
 _CHUNK_NAME = re.compile(r"[\w .+=@()-]{1,200}")  # it becomes a file name here
 _SIGNS = ("end_time", "run_state", "validation_keys")  # a run that was whole is listed again when one changes
-_UPLOAD = "latest chunk"  # kept among `validation_keys`, where no metric has that name
 
 
 class Reader:
@@ -144,7 +142,7 @@ class Reader:
         closed = set(events["stream"][events["kind"] == Event.ENDED]) >= self.store.stream_keys(run_id)
         # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
         whole = complete and closed and row["end_time"] is not None
-        keys = [key for key in json.loads(row["validation_keys"]) if key != _UPLOAD]
+        keys = description.validation_keys(row)
         validation = json.dumps({key: self._validation(run_id, key) for key in keys})
         new = {"whole": whole, "aged_out": False, "validation": validation}
         if any(row[name] != value for name, value in new.items()):
@@ -203,28 +201,7 @@ class Reader:
         return [self._described[row["run_id"]] for row in told]
 
     def _told(self, run: Any) -> Row:
-        info, tags = run.info, run.data.tags
-        if info.experiment_id not in self._experiments:
-            self._experiments[info.experiment_id] = self.server.experiment_by_id(info.experiment_id)
-        latest = {key: repr(value) for key, value in run.data.metrics.items() if _VALIDATION_LOSS.fullmatch(key)}
-        latest[_UPLOAD] = tags.get(chunks.LATEST_TAG, "")
-        return {
-            "run_id": info.run_id,
-            "run_name": info.run_name,
-            "experiment_id": info.experiment_id,
-            "experiment_name": self._experiments[info.experiment_id].name,
-            "run_state": info.status,
-            "start_time": (info.start_time or 0) / 1000,
-            "end_time": info.end_time / 1000 if info.end_time and info.status != "RUNNING" else None,
-            "url": links.run_url(self.ui_base, info.experiment_id, info.run_id),
-            "deleted": info.lifecycle_stage != "active",
-            "is_baseline": tags.get(BASELINE_TAG, "").strip().lower() == "true",
-            "tagged_status": tags.get(STATUS_TAG),
-            "tagged_finding": tags.get(FINDING_TAG),
-            "params": json.dumps(run.data.params, sort_keys=True),
-            "source_commit": tags.get("mlflow.source.git.commit"),
-            "validation_keys": json.dumps(latest, sort_keys=True),
-        }
-
-
-Progress = Callable[[list[Row]], Iterable[Row]]  # wraps a list of runs, as `rich.progress.track` does
+        experiment_id = run.info.experiment_id
+        if experiment_id not in self._experiments:
+            self._experiments[experiment_id] = self.server.experiment_by_id(experiment_id)
+        return description.describe(run, self._experiments[experiment_id].name, self.ui_base)

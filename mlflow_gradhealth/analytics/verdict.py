@@ -13,9 +13,10 @@ from ..store.tables import CHECKPOINTS, COMPARISONS, FINDINGS
 from . import baselines, regression
 from .baselines import Choice
 from .checkpoints import Shelf
+from .description import FINDING_TAG, STATUS_TAG
 from .findings import INFO, as_frame, status_of
 from .profile import Profile, profile_of, rules_version
-from .reader import FINDING_TAG, STATUS_TAG, Reader
+from .reader import Reader
 
 _KEPT_COMPARISONS = 4
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..analytics.reader import BASELINE_TAG
+from ..analytics.description import end_time, is_baseline, start_time
 from ..errors import GradHealthError, Unreachable, redact
 from ..store import Store, pruning
 from .inventory import Inventory, unless_deleted
@@ -43,7 +43,7 @@ def plan(server: Inventory, store: Store, older_than: float | None = None) -> Pl
     old: set[str] = set()
     if older_than is not None:
         old = {run_id for run_id in recorded.intersection(live) if _last_time(store, live[run_id]) < older_than}
-        needed = {run_id for run_id in old if live[run_id].data.tags.get(BASELINE_TAG, "").strip().lower() == "true"}
+        needed = {run_id for run_id in old if is_baseline(live[run_id])}
         for run_id in stored.keys() - old - set(deleted):
             needed.update((stored[run_id]["baselines"] or "").split(","))
         result.baselines, old = len(old & needed), old - needed
@@ -54,8 +54,5 @@ def plan(server: Inventory, store: Store, older_than: float | None = None) -> Pl
 
 
 def _last_time(store: Store, run: Any) -> float:
-    info = run.info
-    if info.end_time and info.status != "RUNNING":
-        return float(info.end_time / 1000)
     # A run whose trainer was killed stays RUNNING for ever.
-    return pruning.last_step_time(store, info.run_id) or float((info.start_time or 0) / 1000)
+    return end_time(run) or pruning.last_step_time(store, run.info.run_id) or start_time(run)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .. import chunks
+from ..analytics.description import FINDING_TAG, STATUS_TAG
 from ..analytics.findings import CRITICAL, UNKNOWN, WARNING
-from ..analytics.reader import FINDING_TAG, STATUS_TAG, Progress, Reader
+from ..analytics.reader import Progress, Reader
 from ..analytics.verdict import Verdict, verdict_of
 from ..errors import GradHealthError, Unreachable, logger, redact
 from ..records import Row

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 
-from ..analytics.reader import FINDING_TAG, STATUS_TAG
+from ..analytics.description import FINDING_TAG, STATUS_TAG
 from ..records import Row
 from ..tracking.server import Server
 
