@@ -77,12 +77,9 @@ def checkpoints(run_id: str) -> pd.DataFrame:
     reader = Reader()
     verdict = verdict_of(reader, recorded(reader, run_id))
     reader.warn()
-    return checkpoint_frame(verdict.checkpoints)
-
-
-def checkpoint_frame(entries: list[dict]) -> pd.DataFrame:
     columns = CHECKPOINTS.columns[1:]
-    frame = pd.DataFrame([[entry[name] for name in columns] for entry in entries], columns=columns, dtype=object)
+    rows = [[entry[name] for name in columns] for entry in verdict.checkpoints]
+    frame = pd.DataFrame(rows, columns=columns, dtype=object)
     return frame.astype({"step": "Int64", "verified": bool, "time": float, "attempt": "int64"})
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..errors import GradHealthError
+from ..errors import GradHealthError, OptionError
 from ..records import Row
 from .findings import CRITICAL, WARNING
 from .profile import Profile, profile_of
@@ -14,13 +14,34 @@ HOW_MANY = 3
 _MOST_TAGGED = 8
 _LOOK_BACK = 30  # earlier runs that are opened in the search
 _FEWEST_STEPS = 20  # a smoke test is no baseline
-_ALIKE = 0.7
+_ALIKE = 0.7  # share of the matrices, so that a new head or one more layer is still the same model
+_GIVEN, _TAGGED = "given", "tagged as baselines"
 
 
 @dataclass
 class Choice:
     runs: list[Row] = field(default_factory=list)
     reason: str = "no earlier healthy run of this architecture was found in the experiment"
+
+    @property
+    def by_a_person(self) -> bool:
+        return self.reason in (_GIVEN, _TAGGED)
+
+    @property
+    def joined_ids(self) -> str | None:
+        """As in the column `baselines`."""
+        return ",".join(run["run_id"] for run in self.runs) or None
+
+
+def choose(
+    reader: Reader, run: Row, profile: Profile, given: Sequence[str] = (), consensus: "Consensus | None" = None
+) -> Choice:
+    """Those that a person chose; else those of the `consensus`, if there is one; else the run's predecessors."""
+    if not profile.steps:
+        return Choice(reason="nothing was recorded")
+    if choice := _named(reader, run, profile, given):
+        return choice
+    return consensus.choose(run, profile) if consensus else _predecessors(reader, run, profile)
 
 
 def shapes_of(streams: Sequence[Row]) -> Counter[str]:
@@ -38,29 +59,29 @@ def same_architecture(ours: Profile, theirs: Profile) -> bool:
     return likeness(shapes_of(ours.latest_streams), shapes_of(theirs.latest_streams)) >= _ALIKE
 
 
-def named(reader: Reader, run: Row, profile: Profile, given: Sequence[str]) -> Choice | None:
+def _named(reader: Reader, run: Row, profile: Profile, given: Sequence[str]) -> Choice | None:
     """The baselines that a person chose: in the call, in `autolog()`, or by a tag."""
     if given:
         if list(given) == [run["run_id"]]:
-            raise GradHealthError("A run cannot be its own baseline.")
+            raise OptionError("A run cannot be its own baseline.")
         runs = [reader.run(run_id) for run_id in dict.fromkeys(given) if run_id != run["run_id"]]
         for other in runs:
             if not profile_of(reader, other).steps:
-                raise GradHealthError(f"Baseline run {other['run_id']} has no gradient record.")
-        return Choice(runs, "given")
+                raise OptionError(f"Baseline run {other['run_id']} has no gradient record.")
+        return Choice(runs, _GIVEN)
     if profile.options["baseline"]:
         try:
-            return named(reader, run, profile, profile.options["baseline"])
+            return _named(reader, run, profile, profile.options["baseline"])
         except GradHealthError as error:
             return Choice(reason=f"the baseline given to autolog() cannot be used. {error}".rstrip("."))
     tagged = [other for other in reader.runs(run["experiment_id"]) if other["is_baseline"]]
     if run["is_baseline"]:
         return Choice(reason="this run is itself tagged as a baseline")
     usable = [other for other in tagged if same_architecture(profile, profile_of(reader, reader.filled(other)))]
-    return Choice(usable[-_MOST_TAGGED:], "tagged as baselines") if usable else None
+    return Choice(usable[-_MOST_TAGGED:], _TAGGED) if usable else None
 
 
-def predecessors(reader: Reader, run: Row, profile: Profile) -> Choice:
+def _predecessors(reader: Reader, run: Row, profile: Profile) -> Choice:
     earlier = [
         other
         for other in reader.runs(run["experiment_id"])
@@ -111,5 +132,9 @@ class Consensus:
                 loss = float("inf") if theirs.final_loss is None else theirs.final_loss
                 groups.setdefault(theirs.recipe, []).append((loss, run))
         ranked = [sorted(group, key=lambda entry: (entry[0], entry[1]["run_id"])) for group in groups.values()]
-        best = min(ranked, key=lambda g: (-min(len(g), HOW_MANY), g[len(g) // 2][0], g[0][1]["run_id"]), default=[])
-        return [run for _, run in best]
+        return [run for _, run in min(ranked, key=_merit, default=[])]
+
+
+def _merit(group: list[tuple[float, Row]]) -> tuple[int, float, str]:
+    """Of runs in order of loss. Least for enough runs, then for a low median loss; the id only breaks a tie."""
+    return -min(len(group), HOW_MANY), group[len(group) // 2][0], group[0][1]["run_id"]

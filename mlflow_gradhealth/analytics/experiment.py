@@ -40,9 +40,7 @@ def verdicts(reader: Reader, experiment_id: str, progress: Progress = iter) -> l
     known = _by_run(reader.store.rows(COMPARISONS, [run["run_id"] for run in runs]))
     judged = []
     for run, profile in profiles:
-        choice = baselines.Choice(reason="nothing was recorded")
-        if profile.steps:
-            choice = baselines.named(reader, run, profile, ()) or consensus.choose(run, profile)
+        choice = baselines.choose(reader, run, profile, consensus=consensus)
         judged.append((run, profile, choice, against(reader, run, profile, choice, known.get(run["run_id"], []))))
     flagged = [run["run_id"] for run, _, _, findings in judged if any(row["severity"] != INFO for row in findings)]
     saves, result = _by_run(reader.store.rows(SAVES, flagged)), []
@@ -64,7 +62,7 @@ def table(reader: Reader, judged: list[Verdict]) -> pd.DataFrame:
         row |= {name: verdict.run[name] for name in ("run_id", "run_name", "start_time", "url")}
         row |= {name: getattr(profile, name) for name in ("peak_lr", "final_loss", "steps")}
         row |= {"status": verdict.status, "finding": first.get("rule")}
-        row["baselines"] = ",".join(other["run_id"] for other in verdict.baselines.runs) or None
+        row["baselines"] = verdict.baselines.joined_ids
         registered = versions.get(verdict.run["run_id"], []) if first else []
         row["model_versions"] = ",".join(sorted(registered)) or None
         rows.append(row)

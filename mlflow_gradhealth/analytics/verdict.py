@@ -57,9 +57,7 @@ def recorded(reader: Reader, run_id: str) -> Row:
 def verdict_of(reader: Reader, run: Row, given: Sequence[str] = ()) -> Verdict:
     """`run` has been `filled`. Unless baselines are `given`, the verdict is also stored, for the SQL views."""
     profile = profile_of(reader, run)
-    choice = Choice(reason="nothing was recorded")
-    if profile.steps:
-        choice = baselines.named(reader, run, profile, given) or baselines.predecessors(reader, run, profile)
+    choice = baselines.choose(reader, run, profile, given)
     compared = against(reader, run, profile, choice, reader.store.rows(COMPARISONS, [run["run_id"]]))
     verdict = assemble(run, profile, compared, reader.store.rows(SAVES, [run["run_id"]]), reader)
     verdict.baselines = choice
@@ -107,7 +105,7 @@ def _keep(reader: Reader, verdict: Verdict) -> None:
     columns = {
         "status": verdict.status,
         "finding": first["rule"] if first else None,
-        "baselines": ",".join(other["run_id"] for other in verdict.baselines.runs) or None,
+        "baselines": verdict.baselines.joined_ids,
         "steps": profile.steps,
         "peak_lr": profile.peak_lr,
         "final_loss": profile.final_loss,

@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 from ...analytics import experiment as judging
 from ...analytics import regression
 from ...analytics.contrast import Contrast
-from ...analytics.profile import profile_of
 from ...analytics.verdict import Verdict, verdict_of
 from ...errors import OptionError
 from ..addresses import Addresses
@@ -76,12 +75,7 @@ class Visit:
         run_id, given = self.required("run_id"), self.given
 
         def judge() -> Verdict:
-            if given == [run_id]:
-                raise OptionError("A run cannot be its own baseline. Choose another.")
-            own = self.reader.run(run_id)
-            if not all(profile_of(self.reader, self.reader.run(other)).steps for other in given):
-                raise OptionError("A run that was chosen as a baseline has no gradient record. Choose another.")
-            return verdict_of(self.reader, own, given)
+            return verdict_of(self.reader, self.reader.run(run_id), given)
 
         # A figure names the version of its page, since another worker may have served that.
         key = (self.server.uri, self.server.visitor, self.to.workspace, run_id, *given)
@@ -186,7 +180,7 @@ def _run_page(visit: Visit, verdict: Verdict, template: str, **values: Any) -> A
 
 def _chosen(verdict: Verdict) -> list[dict[str, Any]]:
     """Baselines that a person named need no passing on: the run's page finds the same."""
-    return [] if verdict.baselines.reason in ("given", "tagged as baselines") else verdict.baselines.runs
+    return [] if verdict.baselines.by_a_person else verdict.baselines.runs
 
 
 def _version(verdict: Verdict) -> str:
