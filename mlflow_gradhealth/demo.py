@@ -89,16 +89,24 @@ def main(folder: Path) -> None:
         raise GradHealthError(f"The demo needs {error.name}. Install this package with its `demo` extra.") from None
     logging.getLogger("mlflow").setLevel(logging.WARNING)
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    out, folder = console.terminal(), folder.absolute()
     own_database = not os.environ.get("MLFLOW_TRACKING_URI")
-    if own_database:
+    name, experiment_id = _new_experiment(folder.absolute() if own_database else None)
+    _train_all(experiment_id)
+    _show(name, experiment_id, own_database)
+
+
+def _new_experiment(folder: Path | None) -> tuple[str, str]:
+    """Its name and id. With a `folder`, it is in a database there."""
+    if folder:
         folder.mkdir(parents=True, exist_ok=True)
         mlflow.set_tracking_uri(f"sqlite:///{folder / 'mlflow.db'}")
     name = EXPERIMENT
     if mlflow.get_experiment_by_name(name):  # so that an earlier demo's runs are no baselines for this one
         name += time.strftime("-%Y%m%d-%H%M%S")
-    experiment_id = mlflow.create_experiment(name, (folder / "artifacts").as_uri() if own_database else None)
+    return name, mlflow.create_experiment(name, (folder / "artifacts").as_uri() if folder else None)
 
+
+def _train_all(experiment_id: str) -> None:
     autolog(silent=True)
     with Progress(console=console.terminal(stderr=True), transient=True) as progress:
         task = progress.add_task("Training", total=len(RECIPES) * STEPS)
@@ -108,7 +116,9 @@ def main(folder: Path) -> None:
                 train(recipe, lambda: progress.advance(task))
     autolog(disable=True)
 
-    reader = Reader()
+
+def _show(name: str, experiment_id: str, own_database: bool) -> None:
+    out, reader = console.terminal(), Reader()
     verdicts = experiment.verdicts(reader, experiment_id)
     out.print(console.plain(f"Trained {len(verdicts)} small networks in the experiment {name}.", "bold"))
     out.print()

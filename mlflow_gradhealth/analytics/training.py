@@ -56,11 +56,7 @@ class Training:
     @cached_property
     def layers(self) -> pd.DataFrame:
         """By name, in execution order. `ran` is whether it ever did, and NaN where that is unknown."""
-        rows = self._described[0].sort_values("step")
-        ran = rows["ran"].astype(float)
-        latest = rows.assign(ran=ran).sort_values("ran", kind="stable", na_position="first")
-        latest = latest.drop_duplicates("layer", keep="last").set_index("layer")
-        return latest.assign(idle=latest["ran"] == 0).sort_values(["idle", "position"])
+        return in_execution_order(self._described[0])
 
     @cached_property
     def running_layers(self) -> list[str]:
@@ -205,6 +201,13 @@ class Training:
     def _activation_places(self) -> tuple:
         seen = self.layers.index[self.layers.index.isin(self.activations["layer"].unique())]
         return _places(self.activations, "layer", seen)
+
+
+def in_execution_order(layers: pd.DataFrame) -> pd.DataFrame:
+    """From rows of `LAYERS`, each layer's latest at which it ran. Those that never did are `idle`, and come last."""
+    rows = layers.assign(ran=layers["ran"].astype(float)).sort_values("step")
+    rows = rows.sort_values("ran", kind="stable", na_position="first").drop_duplicates("layer", keep="last")
+    return rows.assign(idle=rows["ran"] == 0).set_index("layer").sort_values(["idle", "position"])
 
 
 def _places(rows: pd.DataFrame, by: str, names: pd.Index) -> tuple:

@@ -7,12 +7,12 @@ from ..analytics.findings import UNKNOWN
 from ..analytics.reader import Reader
 from ..analytics.verdict import Verdict, recorded, verdict_of
 from ..views import comparison, console
-from .output import emit, fail_on_option, format_option, gate, progress
+from .options import fail_on_option, format_option
+from .output import emit, gate, progress
 
 
-def _gate(fail_on: str | None, verdict: Verdict, blind: str | None = None) -> None:
-    if verdict.status == UNKNOWN:
-        blind = "too little was recorded to judge this run"
+def _gate(fail_on: str | None, verdict: Verdict) -> None:
+    blind = "too little was recorded to judge this run" if verdict.status == UNKNOWN else None
     gate(fail_on, [row["severity"] for row in verdict.findings], blind)
 
 
@@ -45,7 +45,7 @@ def compare(run_id: str, baseline: tuple[str, ...], form: str, fail_on: str | No
     else:
         emit(result.findings, form)
     choice = result._verdict.baselines
-    if fail_on and not choice.runs:
+    if not choice.runs:
         gate(fail_on, [], f"there is no baseline, since {choice.reason}")
     _gate(fail_on, result._verdict)
 

@@ -19,8 +19,8 @@ from ..reports.scheduler import Freshness, Outcome, Scheduler
 from ..store.readonly import Value
 from ..tracking.server import current_tracking_uri
 from ..views import console
-from .output import emit, format_option, progress
-from .storing import Moment, complain
+from .options import Moment, format_option
+from .output import complain, emit, progress
 
 _LOOK_SECONDS = 30.0  # between two looks at the file and the schedule
 

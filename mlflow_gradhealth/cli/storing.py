@@ -1,38 +1,18 @@
 """The commands that look after the side store."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
 
 import click
 
+from ..analytics.wording import count
 from ..store import database, open_store, pruning
 from ..tracking.server import current_tracking_uri
 from ..upkeep import gc as collecting
 from ..upkeep.inventory import Inventory
 from ..upkeep.sync import Sync
-from ..upkeep.times import moment
 from ..views.console import plain
-from .output import progress
-
-
-class Moment(click.ParamType):
-    name = "when"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        try:
-            return moment(value)
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def complain(problems: Iterable[str]) -> None:
-    for problem in problems:
-        click.echo(f"gradhealth: {plain(problem)}", err=True)
+from .options import Moment
+from .output import complain, progress
 
 
 @click.command()
@@ -53,12 +33,12 @@ def sync(experiments: tuple[str, ...], run_ids: tuple[str, ...], since: float | 
     done = job.run(experiments, run_ids, since=since, until=until, progress=progress)
     order = [status for status in ("critical", "warning", "unknown", "healthy") if done.statuses[status]]
     statuses = f" ({', '.join(f'{done.statuses[status]:,} {status}' for status in order)})" if order else ""
-    click.echo(f"Synced {counted(done.statuses.total(), 'run')}{statuses} to {database.shown(job.store.engine.url)}.")
+    click.echo(f"Synced {count(done.statuses.total(), 'run')}{statuses} to {database.shown(job.store.engine.url)}.")
     if order:
         tagged = f", {done.tagged:,} tagged anew in MLflow" if done.tagged else ""
         click.echo(f"{done.changed:,} new or changed{tagged}.")
     if done.aged_out:
-        click.echo(f"Left out {counted(done.aged_out, 'run')} that gc aged out. --run RUN_ID brings one back.")
+        click.echo(f"Left out {count(done.aged_out, 'run')} that gc aged out. --run RUN_ID brings one back.")
     complain(done.problems)
     if done.problems:
         raise SystemExit(2)
@@ -81,14 +61,14 @@ def gc(older_than: float | None, dry_run: bool) -> None:
         if not dry_run:
             pruning.drop(store, garbage.run_id, aged_out=garbage.old)
         if garbage.rows:
-            reason, rows = "old" if garbage.old else "deleted", counted(garbage.rows, "row")
+            reason, rows = "old" if garbage.old else "deleted", count(garbage.rows, "row")
             click.echo(f"{garbage.run_id}  {reason:7}  {rows:>14}  {plain(garbage.run_name or '')}")
     if not dry_run:
         pruning.shrink(store)
-    total = f"{counted(sum(garbage.rows for garbage in listed), 'row')} of {counted(len(listed), 'run')}"
+    total = f"{count(sum(garbage.rows for garbage in listed), 'row')} of {count(len(listed), 'run')}"
     click.echo(f"{'Would drop' if dry_run else 'Dropped'} {total}." if listed else "Nothing to drop.")
     if plan.baselines:
-        click.echo(f"Kept {counted(plan.baselines, 'old run')} that others are compared with.")
+        click.echo(f"Kept {count(plan.baselines, 'old run')} that others are compared with.")
     complain(plan.problems)
 
 

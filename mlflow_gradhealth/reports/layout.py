@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ..analytics.wording import count
 from .report import Edition
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -95,9 +96,9 @@ def page(edition: Edition) -> Page:
         row = dict(zip(columns, values, strict=True))
         shown = (name for name in columns if name not in links.values())
         rows.append([_cell(name, row[name], row[links.get(name, name)], zone) for name in shown])
-    count = f"{len(rows):,} row{'s' * (len(rows) != 1)}" if rows else "Nothing to report"
+    found = count(len(rows), "row") if rows else "Nothing to report"
     start = f"from {clock(edition.since, zone)} to" if edition.since > 0 else "up to"
-    summary = f"{count}, {start} {clock(edition.until, zone)}."
+    summary = f"{found}, {start} {clock(edition.until, zone)}."
     return Page(one_line(edition.report.title), summary, [one_line(note) for note in edition.notes], rows)
 
 

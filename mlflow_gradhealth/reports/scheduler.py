@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..analytics.reader import Progress
+from ..analytics.wording import count
 from ..errors import GradHealthError, Unreachable, redact
 from ..store import Store, open_store
 from ..store.locks import claim
@@ -88,9 +89,8 @@ class Scheduler:
         try:
             fresh = self.sync(due)
         except GradHealthError as error:
-            fresh = Freshness(
-                self._clock(), [f"The store could not be synced, so this may be out of date. {error}"], False
-            )
+            note = f"The store could not be synced, so this may be out of date. {error}"
+            fresh = Freshness(self._clock(), [note], synced=False)
             yield Outcome(f"the sync failed: {error}", failed=True)
         else:
             yield from (Outcome(note, failed=not fresh.synced) for note in fresh.notes)
@@ -143,8 +143,8 @@ class Scheduler:
     def _deliver(self, result: Edition | GradHealthError, to: Destination) -> str:
         if isinstance(result, GradHealthError):
             raise result
-        count = len(result.answer.rows)
-        if not count and not result.report.send_when_empty:
+        rows = result.answer.rows
+        if not rows and not result.report.send_when_empty:
             return f"no rows, so nothing was sent to {to.label}."
         cut = " (its row limit)" if result.answer.cut else ""
-        return f"sent {count:,} row{'s' * (count != 1)}{cut} to {delivery.deliver(result, to, self._server)}"
+        return f"sent {count(len(rows), 'row')}{cut} to {delivery.deliver(result, to, self._server)}"

@@ -124,7 +124,7 @@ class Sync:
             self.store.update_runs([{"run_id": run["run_id"], **columns}])
             self._result.tagged += 1
         # A trainer that died may have left the right tags, but it left no report.
-        elif run["whole"] or not (changed or "report.html" not in self._server.files(run["run_id"], "gradhealth")):
+        elif run["whole"] or (not changed and publishing.is_published(self._reader, run["run_id"])):
             return
         publishing.publish(self._reader, verdict)
 

@@ -114,9 +114,8 @@ class Charts:
             yield name, run.heat_map(grid, STATISTICS[name], self._findings, detail, fine.rows, fine.columns)
 
     def _flows(self, names: list[str]) -> Iterator[tuple[str, Figure]]:
-        for name, grid in self._extract.grids(
-            names, run.flow_steps(self._extract.detail_steps, self._findings)
-        ).items():
+        steps = run.flow_steps(self._extract.detail_steps, self._findings)
+        for name, grid in self._extract.grids(names, steps).items():
             yield name, run.flow(grid, self._findings, self._fine.rows)
 
     def _histograms(self, layers: list[str]) -> Iterator[tuple[str, Figure]]:

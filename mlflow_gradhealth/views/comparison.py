@@ -1,7 +1,6 @@
 """`compare()`, and how its result shows in a terminal and a notebook."""
 
 import html
-import importlib
 import io
 from collections.abc import Collection
 from functools import cached_property
@@ -17,7 +16,7 @@ from ..analytics.reader import Reader
 from ..analytics.verdict import recorded, verdict_of
 from ..config import strings
 from ..errors import GradHealthError
-from . import console
+from . import console, figures
 
 LAYER_COLUMNS = [
     "layer",
@@ -73,7 +72,6 @@ class Comparison:
         """A Plotly figure of the run against the band of its baselines."""
         if not self.baselines:
             raise GradHealthError(f"There is no baseline to draw: {self._verdict.baselines.reason}.")
-        figures = importlib.import_module(".figures", __package__)  # Plotly is slow to import
         return figures.comparison(self._contrasts, self._verdict)
 
     def _ratios(self) -> pd.DataFrame:
@@ -97,7 +95,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         text = io.StringIO()
-        self._show(Console(file=text, width=120, force_jupyter=False, highlight=False, markup=False, emoji=False))
+        self._show(console.writing_to(text, 120))
         return text.getvalue().rstrip()
 
     def _repr_html_(self) -> str:

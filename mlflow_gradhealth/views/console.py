@@ -14,6 +14,7 @@ from rich.text import Text
 
 from ..analytics.findings import HEALTHY, INFO, UNKNOWN
 from ..analytics.verdict import Verdict
+from ..analytics.wording import count
 from ..records import Row
 
 STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "healthy": "green", "unknown": "magenta"}
@@ -38,6 +39,10 @@ def terminal(stderr: bool = False) -> Console:
     file: Any = _Lenient(sys.stderr if stderr else sys.stdout)
     # In a pipe or a log there is no width to keep to, and a wrapped id cannot be searched for.
     width = None if getattr(file, "isatty", bool)() else 200
+    return writing_to(file, width)
+
+
+def writing_to(file: Any, width: int | None) -> Console:
     return Console(file=file, width=width, force_jupyter=False, highlight=False, markup=False, emoji=False)
 
 
@@ -81,13 +86,13 @@ def announce(finding: Row) -> None:
 
 def status_line(verdict: Verdict) -> Text:
     run, steps, status = verdict.run, verdict.profile.steps, verdict.status
-    facts = [f"{steps:,} step{'s' * (steps != 1)}"]
+    facts = [count(steps, "step")]
     if status == UNKNOWN:
         facts.append("too little was recorded to say")
     if verdict.first:
         facts.append(f"likeliest cause: {verdict.first['rule']}")
-    if count := len(verdict.baselines.runs):
-        facts.append(f"compared with {count} baseline run{'s' * (count != 1)}")
+    if verdict.baselines.runs:
+        facts.append(f"compared with {count(len(verdict.baselines.runs), 'baseline run')}")
     name = f"{run['run_name']} ({run['run_id']})" if run.get("run_name") else run["run_id"]
     return Text.assemble("gradhealth  ", (status, STYLES[status]), "  ", plain(f"run {name}: {', '.join(facts)}"))
 

@@ -10,15 +10,15 @@ from ..analytics.verdict import Verdict
 from ..errors import GradHealthError, logger, redact
 from . import report, saved_view
 
-FOLDER = "gradhealth"
+FOLDER, REPORT = "gradhealth", "report.html"
 
 
 def publish(reader: Reader, verdict: Verdict) -> None:
     """Upload the run's report and summary, and give its experiment the saved chart view."""
     if not verdict.profile.streams:
         return
-    # The report goes last: `gradhealth sync` takes it as the sign that both are there.
-    files = {"summary.md": report.summary(reader, verdict), "report.html": report.html(reader, verdict)}
+    # The report goes last: `is_published` takes it as the sign that both are there.
+    files = {"summary.md": report.summary(reader, verdict), REPORT: report.html(reader, verdict)}
     try:
         with tempfile.TemporaryDirectory(prefix="gradhealth-") as folder:
             for name, content in files.items():
@@ -30,3 +30,7 @@ def publish(reader: Reader, verdict: Verdict) -> None:
         saved_view.write_once(reader.server, verdict.run)
     except (MlflowException, GradHealthError) as error:  # whoever writes a run need not be allowed to edit experiments
         logger.debug("gradhealth: the chart view cannot be saved", exc_info=error)
+
+
+def is_published(reader: Reader, run_id: str) -> bool:
+    return REPORT in reader.server.files(run_id, FOLDER)

@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 
 from ...analytics.contrast import Contrast
-from ...analytics.findings import INFO
 from ...records import Row
 from .extract import STATISTICS
 from .marks import Mark, Series, marks_of, series_of
-from .run import CURVES, mark_onsets
+from .run import CURVES, first_onset, mark_onsets
 from .sheet import BLUE, GREY, Figure, Panel, Sheet, category_axis, empty, labels, numbers, scale, short, step_axis
 
 RUN, BASELINES = "This run", "Baselines"
@@ -44,7 +43,7 @@ def through_depth(sheet: Sheet, contrast: Contrast, findings: Sequence[Row]) -> 
         panel.add("bar", name, x=x.tolist(), y=numbers(values), marker={"color": colour}, hovertemplate=hover)
     panel.edge(Series(x, ours, marks_of(ours, t.initial["weight_state"].reindex(parameters))))
 
-    onset = next((row["step"] for row in findings if row["severity"] != INFO), 0)
+    onset = first_onset(findings) or 0
     since = max(onset, contrast.since) if onset <= contrast.until else contrast.since
     for column in _BY_LAYER:
         grid = _within(t.parameter(column), since, contrast.until)[parameters]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
+from ...analytics.training import in_execution_order
 from ...records import ACTIVATIONS, HISTOGRAM_BINS, LAYERS, PARAMETERS, STEPS, WEIGHTS, Record
 from ...store import Store
 from ...store.tables import TABLES
@@ -84,10 +85,8 @@ class Extract:
     @cached_property
     def layers(self) -> list[str]:
         """In execution order, then those that were not seen to run."""
-        rows = self._read(LAYERS, ["layer", "step", "position", "ran"])
-        rows = rows.assign(idle=rows["ran"].astype(float) == 0).sort_values(["idle", "step"], ascending=[True, False])
-        ordered = rows.drop_duplicates("layer").sort_values(["idle", "position"])
-        return list(dict.fromkeys([*ordered["layer"], *self._weights["layer"]]))
+        ordered = in_execution_order(self._read(LAYERS, ["layer", "step", "position", "ran"]))
+        return list(dict.fromkeys([*ordered.index, *self._weights["layer"]]))
 
     @cached_property
     def main_parameters(self) -> dict[str, str]:

@@ -34,9 +34,8 @@ def marks_of(values: np.ndarray, states: Any = None) -> np.ndarray:
     if states is None:
         return marks
     places, names = pd.factorize(states)
-    said = np.array([*(Mark.__members__.get(name.upper(), Mark.ABSENT) for name in names), Mark.ABSENT], np.int8)[
-        places
-    ]
+    named = [Mark.__members__.get(name.upper(), Mark.ABSENT) for name in names]
+    said = np.array([*named, Mark.ABSENT], np.int8)[places]  # a missing state has the place -1
     missing = np.isin(said, (Mark.NONE, Mark.FROZEN, Mark.UNAVAILABLE)) & (marks != Mark.FINITE)
     return np.where((said >= Mark.INF) | missing, said, marks)
 

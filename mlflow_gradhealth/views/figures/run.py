@@ -159,12 +159,13 @@ def flow_steps(detail: np.ndarray, findings: Sequence[Row]) -> list[int]:
     if not len(detail):
         return []
     places = [0, len(detail) - 1, *np.searchsorted(detail, np.linspace(detail[0], detail[-1], 4)[1:-1])]
-    if (onset := _onset(findings)) is not None and onset > detail[0]:
+    if (onset := first_onset(findings)) is not None and onset > detail[0]:
         places[2:] = [int(np.searchsorted(detail, onset)) + offset for offset in (-1, 1)]
     return sorted(set(detail[np.clip(places, 0, len(detail) - 1)].tolist()))
 
 
-def _onset(findings: Sequence[Row]) -> int | None:
+def first_onset(findings: Sequence[Row]) -> int | None:
+    """That of the likeliest cause."""
     return next((finding["step"] for finding in findings if finding["severity"] != INFO), None)
 
 
@@ -174,7 +175,7 @@ def flow(grid: Grid, findings: Sequence[Row], most_layers: int) -> Figure:
         return empty(_NO_DETAIL)
     grid = grid.pooled(most_layers, len(grid.steps))
     x = np.array(labels(first for first, _ in grid.layers), dtype=object)
-    sheet, onset = Sheet(height=230), _onset(findings)
+    sheet, onset = Sheet(height=230), first_onset(findings)
     panel = sheet.panel()
     panel.x |= category_axis(x.tolist(), 16) | {"title": {"text": "Layer, from input to output", "standoff": 4}}
     panel.y |= scale(grid.values)

@@ -131,7 +131,7 @@ class Panel:
         common = {"type": kind, "name": name, "legendgroup": name, "showlegend": listed}
         self.sheet.data.append(common | {"xaxis": self.x_id, "yaxis": self.y_id} | trace)
 
-    def line(self, series: Series, name: str = "", colour: str = BLUE, *, dots: bool = False, **line: Any) -> None:
+    def line(self, series: Series, name: str = "", colour: str = BLUE, *, dots: bool = False) -> None:
         """Set the y axis first. What the line cannot show is marked along the panel's edge."""
         drawn = (Mark.FINITE,) if self.y.get("type") == "log" else (Mark.FINITE, Mark.ZERO)
         shown = np.isin(series.marks, drawn)
@@ -143,7 +143,7 @@ class Panel:
                 x=series.x.tolist(),
                 y=numbers(np.where(shown, series.values, np.nan)),
                 mode="lines+markers" if dots or alone.any() else "lines",
-                line={"color": colour, "width": 1.5} | line,
+                line={"color": colour, "width": 1.5},
                 marker={"color": colour, "size": (5 * alone).tolist() if alone.any() and not dots else 5},
                 hovertemplate="%{x}: %{y}<extra>%{fullData.name}</extra>",
             )
