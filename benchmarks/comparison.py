@@ -1,22 +1,19 @@
 """Scores comparison with baselines: `python -m benchmarks.comparison`. See docs/benchmarks.md."""
 
-import json
-import subprocess
-import sys
 from functools import partial
 
 import click
 import pandas as pd
 
-from . import regressions
+import mlflow_gradhealth
+
+from . import regressions, workers
 from .recording import RESULTS, Archive
 
 BASELINE_SEEDS, FIRST_SEED = (0, 1, 2), 10
 
 
 def rows_of(framework: str, seeds: int, held_out: bool) -> list[dict]:
-    import mlflow_gradhealth
-
     archive, rows = Archive(RESULTS / f"regressions-{framework}"), []
     for subject in regressions.load(framework):
         subject.prepare()
@@ -48,27 +45,11 @@ def score(rows: pd.DataFrame) -> pd.Series:
 
 
 @click.command()
-@click.option("--framework", "frameworks", multiple=True, default=["torch", "tf"], type=click.Choice(["torch", "tf"]))
 @click.option("--seeds", default=2)
 @click.option("--held-out/--no-held-out", default=True)
-@click.option("--misses", is_flag=True, help="List the wrong verdicts of the held-out part too.")
-@click.option("--worker", is_flag=True, hidden=True)
+@workers.options
 def main(frameworks, seeds, held_out, misses, worker):
-    if worker:
-        (RESULTS / f"comparison-{frameworks[0]}.json").write_text(json.dumps(rows_of(frameworks[0], seeds, held_out)))
-        return
-    command = [
-        sys.executable,
-        "-m",
-        __spec__.name,
-        "--worker",
-        f"--seeds={seeds}",
-        f"--{'no-' * (not held_out)}held-out",
-    ]
-    workers = [subprocess.Popen([*command, f"--framework={name}"], stdout=subprocess.DEVNULL) for name in frameworks]
-    if [process for process in workers if process.wait()]:
-        raise SystemExit("A worker failed.")
-    rows = pd.concat([pd.read_json(RESULTS / f"comparison-{name}.json") for name in frameworks], ignore_index=True)
+    rows = workers.gather("comparison", partial(rows_of, seeds=seeds, held_out=held_out), frameworks, worker)
     groups = {"all": rows, "tuning": rows[~rows["held_out"]], "held out": rows[rows["held_out"]]}
     groups |= {f"{count} baseline(s)": group for count, group in rows.groupby("baselines")}
     print(pd.DataFrame({name: score(group) for name, group in groups.items() if len(group)}).T.to_string())

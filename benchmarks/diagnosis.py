@@ -1,20 +1,17 @@
 """Scores diagnosis on the corpus: `python -m benchmarks.diagnosis`. See docs/benchmarks.md."""
 
-import json
-import subprocess
-import sys
 from functools import partial
 
 import click
 import pandas as pd
 
-from . import corpus, peers
+import mlflow_gradhealth
+
+from . import corpus, peers, workers
 from .recording import RESULTS, Archive
 
 
 def rows_of(framework: str, parts: tuple[str, ...], seeds: int, tools: tuple[str, ...]) -> list[dict]:
-    import mlflow_gradhealth
-
     archive, rows = Archive(RESULTS / f"corpus-{framework}"), []
     for case in corpus.load(framework, parts):
         for seed in range(seeds):
@@ -40,24 +37,12 @@ def score(rows: pd.DataFrame) -> pd.Series:
 
 
 @click.command()
-@click.option("--framework", "frameworks", multiple=True, default=["torch", "tf"], type=click.Choice(["torch", "tf"]))
 @click.option("--part", "parts", multiple=True, default=corpus.PARTS, type=click.Choice(corpus.PARTS))
 @click.option("--seeds", default=3)
 @click.option("--peer", "tools", multiple=True, type=click.Choice(peers.TOOLS), help="Also score this tool.")
-@click.option("--misses", is_flag=True, help="List the wrong verdicts of the held-out part too.")
-@click.option("--worker", is_flag=True, hidden=True)
+@workers.options
 def main(frameworks, parts, seeds, tools, misses, worker):
-    if worker:
-        (RESULTS / f"diagnosis-{frameworks[0]}.json").write_text(
-            json.dumps(rows_of(frameworks[0], parts, seeds, tools))
-        )
-        return
-    shared = [*(f"--part={part}" for part in parts), f"--seeds={seeds}", *(f"--peer={tool}" for tool in tools)]
-    command = [sys.executable, "-m", __spec__.name, "--worker", *shared]
-    workers = [subprocess.Popen([*command, f"--framework={name}"], stdout=subprocess.DEVNULL) for name in frameworks]
-    if [process for process in workers if process.wait()]:
-        raise SystemExit("A worker failed.")
-    rows = pd.concat([pd.read_json(RESULTS / f"diagnosis-{name}.json") for name in frameworks], ignore_index=True)
+    rows = workers.gather("diagnosis", partial(rows_of, parts=parts, seeds=seeds, tools=tools), frameworks, worker)
     rows = rows[rows["rules"].notna()].copy()
     rows["right"] = [
         bool(rules) and rules[0] in causes if causes else not rules

@@ -11,8 +11,6 @@ import tempfile
 from .corpus import Case
 from .recording import RESULTS
 
-TOOLS = ("torchmortem", "trainscope")
-
 
 class Torchmortem:
     def __init__(self, model, optimizer, folder):
@@ -54,6 +52,7 @@ class Trainscope:
 
 
 ADAPTERS = {"torchmortem": Torchmortem, "trainscope": Trainscope}
+TOOLS = tuple(ADAPTERS)
 
 
 def warnings(tool: str, case: Case, seed: int) -> list[str] | None:

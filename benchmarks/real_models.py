@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from torch.nn import functional as F
 
+import mlflow_gradhealth
+
 from .recording import RESULTS, Archive
 
 TEXT = inspect.cleandoc(" ".join(pydoc_data.topics.topics.values()))[:200_000]  # Python's own reference manual
@@ -80,8 +82,6 @@ def small_gpt():
 
 
 if __name__ == "__main__":
-    import mlflow_gradhealth
-
     archive = Archive(RESULTS / "real-models")
     for train in (distilgpt2, resnet18, small_gpt):
         torch.manual_seed(0)
