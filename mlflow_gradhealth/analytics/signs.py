@@ -87,9 +87,10 @@ def loss_before(t: Training, step: int, steps: int = 20) -> float:
     return float(t.loss.loc[: step - 1].tail(steps).median())
 
 
-def gradient_stopped(t: Training) -> bool:
-    """Whether the whole gradient was exactly zero on the last steps."""
-    return bool(t.finite("grad_norm").tail(3).eq(0).all())
+def gradient_stopped(t: Training, steps: int = 3) -> bool:
+    """Whether the whole gradient was exactly zero on the last steps. One that was NaN or not seen is not zero."""
+    norms = t.finite("grad_norm").tail(steps)
+    return len(norms) > 0 and bool(norms.eq(0).all())
 
 
 def steps_to_wake(t: Training) -> int:

@@ -77,6 +77,12 @@ def test_nan_born_in_the_optimizer():
     assert "born in the optimizer" in finding.message
 
 
+def test_a_gradient_that_was_never_finite_is_not_taken_for_zero():
+    model = nn.Sequential(nn.Linear(64, 16), nn.Tanh(), nn.Linear(16, 10), Trap(lambda x: x + (x * 0).sqrt()))
+    nn.init.constant_(model[0].bias, 20.0)  # saturated, which is no harm until it stops the gradient
+    assert only_finding(lambda: train(model, steps=3)).rule == "non-finite"
+
+
 def test_one_fault_in_200_layers_is_one_short_finding_after_one_step():
     layers = [nn.Linear(64, 64) for _ in range(200)]
     model = nn.Sequential(*layers, Trap(torch.Tensor.detach), nn.Linear(64, 10))

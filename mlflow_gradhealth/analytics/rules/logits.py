@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...records import Event
-from .. import wording
+from .. import signs, wording
 from ..findings import CRITICAL, WARNING, Finding
 from ..training import Training
 from .registry import rule
@@ -15,7 +15,7 @@ def squashed_logits(t: Training) -> Iterator[Finding]:
     last = t.running_layers[-1:]
     for event in t.events_of(Event.ONE_UNIT_SOFTMAX):
         # Attention over a single position does that too, and does no harm.
-        if event.next_layer is None or event.next_layer in last or t.finite("grad_norm").eq(0).all():
+        if event.next_layer is None or event.next_layer in last or signs.gradient_stopped(t, t.length):
             yield Finding(
                 CRITICAL,
                 event.next_layer or event.layer,
