@@ -62,7 +62,7 @@ def same_architecture(ours: Profile, theirs: Profile) -> bool:
 def _named(reader: Reader, run: Row, profile: Profile, given: Sequence[str]) -> Choice | None:
     """The baselines that a person chose: in the call, in `autolog()`, or by a tag."""
     if given:
-        if list(given) == [run["run_id"]]:
+        if set(given) == {run["run_id"]}:
             raise OptionError("A run cannot be its own baseline.")
         runs = [reader.run(run_id) for run_id in dict.fromkeys(given) if run_id != run["run_id"]]
         for other in runs:

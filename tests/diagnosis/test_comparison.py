@@ -121,8 +121,9 @@ def test_baselines_are_given_else_tagged_else_the_latest_healthy_ones():
     assert compare(last).baselines == [first]
     assert compare(last, later[0]).baselines == later[:1]
     assert compare(run(7, steps=30, options={"baseline": later[1]})).baselines == later[1:2]
-    with pytest.raises(GradHealthError, match="its own baseline"):
-        compare(last, last)
+    for itself in (last, [last, last]):
+        with pytest.raises(GradHealthError, match="its own baseline"):
+            compare(last, itself)
 
 
 def test_scan_judges_a_sweep_alike_in_any_order_and_names_registered_versions(workspace):
