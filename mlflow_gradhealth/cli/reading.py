@@ -87,11 +87,13 @@ _BRIEF = {
 def history(run_id: str, kind: str, layer: tuple[str, ...], step: tuple[int, ...], form: str) -> None:
     """Print what was recorded for a run. The table has the main columns; JSON and CSV have all."""
     frame = api.history(run_id, kind, layers=layer or None, steps=step or None)
-    if form == "table":
+    if form != "table":
+        emit(frame, form)
+    elif frame.empty:
+        click.echo("No such rows were recorded.")
+    else:
         varying = [name for name in ("attempt", "model", "optimizer") if frame[name].nunique() > 1]
         click.echo(frame[varying + _BRIEF[kind]].map(lambda value: console.cell(value).plain).to_string(index=False))
-    else:
-        emit(frame, form)
 
 
 @click.command()

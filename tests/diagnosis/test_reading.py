@@ -22,6 +22,7 @@ def test_history_filters_by_layer_and_step():
     assert list(rows["parameter"]) == [f"0.{layer}.{part}" for layer in "024" for part in ("weight", "bias")]
     assert list(history(run_id, "activations", layers=["*.[13]"], steps=0)["layer"]) == ["0.1", "0.3"]
     assert history(run_id, "activations", layers="nothing").empty
+    assert gradhealth("history", run_id, "--step", "99").stdout == "No such rows were recorded.\n"
     with pytest.raises(GradHealthError, match="kind must be one of"):
         history(run_id, "weights")
 
