@@ -8,6 +8,8 @@ import numpy as np
 
 ACTIVATION_SAMPLE = 8192
 _SAMPLE_BUDGET = 400_000  # entries for all of a model's parameters, which bounds our memory
+_BLOCK = 262_144  # entries that get a temporary at one time
+_ONE_THREAD = 10_000  # entries up to which BLAS stays on the caller's thread
 
 
 def sample_limit(parameter_count: int) -> int:
@@ -22,6 +24,17 @@ def sample_stride(size: int, limit: int) -> int:
     while stride > 1 and math.gcd(stride, size) > 1:
         stride += 1
     return stride
+
+
+@lru_cache(maxsize=64)
+def other_axes(dimensions: int, unit_axis: int) -> tuple[int, ...]:
+    return tuple(axis for axis in range(dimensions) if axis != unit_axis % dimensions)
+
+
+def count_zeros(flat: np.ndarray) -> int:
+    if flat.size <= _BLOCK:
+        return int(np.count_nonzero(flat == 0))  # several times faster than counting the floats themselves
+    return sum(count_zeros(flat[at : at + _BLOCK]) for at in range(0, flat.size, _BLOCK))
 
 
 @dataclass(slots=True)
@@ -41,15 +54,14 @@ class Digest:
     def of(cls, array: np.ndarray, unit_axis: int, limit: int) -> "Digest":
         """Reduce an array on the host. A framework does the same on the device for large tensors."""
         values = np.array(array, dtype=np.float64, ndmin=1)
-        flat = values.reshape(-1)
-        others = tuple(axis for axis in range(values.ndim) if axis != unit_axis % values.ndim)
-        low, high = values.min(axis=others), values.max(axis=others)
+        flat, low, high = values.ravel(), values, values
+        if others := other_axes(values.ndim, unit_axis):
+            low, high = np.minimum.reduce(values, others), np.maximum.reduce(values, others)
         with np.errstate(all="ignore"):
-            total, norm = float(flat.sum()), vector_norm(flat)
+            total, norm = float(np.add.reduce(flat)), vector_norm(flat)
         non_finite = 0 if math.isfinite(norm) else flat.size - int(np.isfinite(flat).sum())
-        zeros = int(np.count_nonzero(flat == 0))
-        sample = flat[:: sample_stride(flat.size, limit)].astype(np.result_type(array.dtype, np.float32))
-        return cls(flat.size, total, norm, zeros, non_finite, low, high, sample)
+        sample = flat[:: sample_stride(flat.size, limit)].astype(np.promote_types(array.dtype, np.float32))
+        return cls(flat.size, total, norm, count_zeros(flat), non_finite, low, high, sample)
 
     def divided(self, scale: float) -> "Digest":
         """The digest of the tensor over a loss scaler's positive `scale`."""
@@ -60,8 +72,8 @@ class Digest:
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:
-    # Not `a @ b`: BLAS would wake a thread pool that competes with the framework's.
-    return float(np.einsum("i,i->", a, b))
+    # For more, BLAS would wake a thread pool that competes with the framework's.
+    return float(a.dot(b) if a.size <= _ONE_THREAD else np.einsum("i,i->", a, b))
 
 
 def vector_norm(flat: np.ndarray) -> float:

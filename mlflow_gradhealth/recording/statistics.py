@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from functools import reduce
 
 import numpy as np
 
@@ -15,33 +16,65 @@ _DEAD_MEMORY = 4  # detail steps
 _FLAT = 0.02  # slope, against the curve's steepest, below which it counts as flat
 
 
+def _edges(dtype: type[np.floating]) -> np.ndarray:
+    """The least magnitude of each bin, and infinity. Zero lies below the first; NaN sorts after the last."""
+    exact = 10.0 ** (HISTOGRAM_LOW + np.arange(HISTOGRAM_BINS - 1) / BINS_PER_DECADE)
+    return np.array([np.finfo(dtype).smallest_subnormal, *exact, np.inf], dtype)
+
+
+_EDGES = {np.dtype(dtype): _edges(dtype) for dtype in (np.float32, np.float64)}
+_COUNTS = f"[{','.join(['%d'] * HISTOGRAM_BINS)}]"
+
+
 def histogram(digest: Digest) -> str:
-    sample = digest.sample[:: sample_stride(digest.sample.size, _HISTOGRAM_SAMPLE)]
-    sample = sample[np.isfinite(sample) & (sample != 0)] if digest.zeros or digest.non_finite else sample
-    bins = np.log10(np.abs(sample)) * BINS_PER_DECADE + (1 - HISTOGRAM_LOW * BINS_PER_DECADE)
-    bins = np.minimum(np.maximum(bins, 0), HISTOGRAM_BINS - 1).astype(np.intp)
-    return str(np.bincount(bins, minlength=HISTOGRAM_BINS).tolist()).replace(" ", "")
+    magnitudes = np.abs(digest.sample[:: sample_stride(digest.sample.size, _HISTOGRAM_SAMPLE)])
+    magnitudes.sort()  # faster than taking logarithms
+    below = magnitudes.searchsorted(_EDGES[magnitudes.dtype])
+    return _COUNTS % tuple((below[1:] - below[:-1]).tolist())
 
 
 def moments(digest: Digest) -> tuple[float, float, float]:
     """Mean, standard deviation and largest magnitude."""
-    low, high = float(digest.unit_min.min()), float(digest.unit_max.max())
+    low, high = _least(digest.unit_min), _most(digest.unit_max)
     mean, rms = digest.total / digest.size, digest.norm / math.sqrt(digest.size)
     if digest.non_finite:
         return mean, math.nan, digest.norm
     if low == high:
         return low, 0.0, abs(low)
-    spread = 1 - (mean / rms) ** 2
+    if (spread := 1 - (mean / rms) ** 2) > 1e-3:
+        return mean, rms * math.sqrt(spread), max(-low, high)
     # Where the mean dwarfs the spread, the difference above is rounding noise.
-    std = rms * math.sqrt(spread) if spread > 1e-3 else float(digest.sample.std(dtype=np.float64))
-    return mean, std, max(-low, high)
+    return mean, vector_norm(_centred(digest.sample)) / math.sqrt(digest.sample.size), max(-low, high)
+
+
+def _least(values: np.ndarray) -> float:
+    return float(values[values.argmin()])  # a third of the time of `min`, which counts on a few hundred values
+
+
+def _most(values: np.ndarray) -> float:
+    return float(values[values.argmax()])
+
+
+def _centred(sample: np.ndarray) -> np.ndarray:
+    values = sample.astype(np.float64)
+    values -= np.add.reduce(values) / values.size
+    return values
+
+
+def _direction(sample: np.ndarray) -> np.ndarray | None:
+    """The dot product of two of these is the correlation of their samples."""
+    values = _centred(sample)
+    length = vector_norm(values)
+    return values / length if 0 < length < math.inf else None
+
+
+def _agreement(a: np.ndarray | None, b: np.ndarray | None) -> float | None:
+    return None if a is None or b is None or a.size != b.size else dot(a, b)
 
 
 def correlation(a: np.ndarray, b: np.ndarray) -> float | None:
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    a, b = a - a.sum() / a.size, b - b.sum() / b.size
-    scale = math.sqrt(dot(a, a) * dot(b, b))
-    return dot(a, b) / scale if 0 < scale < math.inf else None
+    with np.errstate(all="ignore"):
+        return _agreement(_direction(a), _direction(b))
 
 
 def _gradient(grad: Digest | State) -> Row:
@@ -67,7 +100,7 @@ def _unit_spread(weight: Digest) -> float | None:
         return None
     if not weight.norm:
         return 0.0
-    spread = float(np.ptp(weight.unit_max) + np.ptp(weight.unit_min))
+    spread = _most(weight.unit_max) - _least(weight.unit_max) + _most(weight.unit_min) - _least(weight.unit_min)
     return spread / (weight.norm / math.sqrt(weight.size))
 
 
@@ -81,9 +114,12 @@ def _update(weight: Digest, grad: Digest | State, after: np.ndarray) -> Row:
     if weight.norm:
         row["update_ratio"] = norm / weight.norm
     if isinstance(grad, Digest) and grad.sample.size == before.size:
-        pushed = grad.sample != 0
-        if count := np.count_nonzero(pushed):
-            row["stalled_fraction"] = np.count_nonzero(pushed & (change == 0)) / count
+        stalled, pushed = change == 0, before.size
+        if grad.zeros:
+            stalled &= (has_gradient := grad.sample != 0)
+            pushed = int(np.count_nonzero(has_gradient))
+        if pushed:
+            row["stalled_fraction"] = np.count_nonzero(stalled) / pushed
     return row
 
 
@@ -102,7 +138,7 @@ class Statistics:
     """Builds detail rows for one stream, remembering the little that compares a step with earlier ones."""
 
     def __init__(self) -> None:
-        self._weights: dict[str, np.ndarray] = {}
+        self._directions: dict[str, np.ndarray | None] = {}
         self._off: dict[str, deque[np.ndarray]] = {}
 
     def parameter(self, reading: ParameterReading) -> Row:
@@ -135,7 +171,7 @@ class Statistics:
                 "non_finite": output.non_finite,
                 "units": output.unit_max.size,
                 "samples": output.size // output.unit_max.size,
-                "unit_range": float((output.unit_max - output.unit_min).mean()),
+                "unit_range": float(np.add.reduce(output.unit_max - output.unit_min)) / output.unit_max.size,
                 "dead_fraction": self._dead(reading),
                 "saturated_fraction": _saturated(output, reading.curve),
                 "histogram": histogram(output),
@@ -147,9 +183,6 @@ class Statistics:
         if isinstance(weight, State):
             return {"weight_state": weight.value}
         mean, std, peak = moments(weight)
-        sample = weight.sample[:: sample_stride(weight.sample.size, _SIMILARITY_SAMPLE)].copy()
-        earlier, self._weights[name] = self._weights.get(name), sample
-        comparable = earlier is not None and earlier.size == sample.size
         return {
             "weight_state": state_of(weight.norm),
             "weight_norm": weight.norm,
@@ -157,9 +190,14 @@ class Statistics:
             "weight_std": std,
             "weight_max": peak,
             "weight_unit_spread": _unit_spread(weight),
-            "weight_similarity": correlation(earlier, sample) if earlier is not None and comparable else None,
+            "weight_similarity": self._similarity(name, weight),
             "weight_histogram": histogram(weight),
         }
+
+    def _similarity(self, name: str, weight: Digest) -> float | None:
+        now = _direction(weight.sample[:: sample_stride(weight.sample.size, _SIMILARITY_SAMPLE)])
+        earlier, self._directions[name] = self._directions.get(name), now
+        return _agreement(earlier, now)
 
     def _dead(self, reading: ActivationReading) -> float:
         output = reading.output
@@ -170,4 +208,4 @@ class Statistics:
         if recent and recent[0].size != off.size:
             recent.clear()
         recent.append(off)
-        return float(np.count_nonzero(np.logical_and.reduce(recent)) / off.size)
+        return float(np.count_nonzero(reduce(np.logical_and, recent)) / off.size) if off.any() else 0.0

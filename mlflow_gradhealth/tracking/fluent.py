@@ -24,6 +24,10 @@ START_SECONDS, END_SECONDS = 20.0, 10.0  # the longest waits for a server that i
 START_PROBE_SECONDS = 3.0
 
 
+class _Chosen(threading.local):
+    address: RunAddress | None = None
+
+
 class FluentRuns:
     def __init__(
         self,
@@ -34,7 +38,7 @@ class FluentRuns:
     ) -> None:
         """`on_unreported` is given a run of ours whose end the server could not be told."""
         self._on_end, self._on_upload, self._on_unreported = on_end, on_upload, on_unreported
-        self._chosen = threading.local()
+        self._chosen = _Chosen()
         self._uri = ("", "")  # as the script gave it, and what it meant when the last run started
         self.forget()
         client = mlflow.MlflowClient
@@ -55,14 +59,14 @@ class FluentRuns:
     @contextmanager
     def directed_to(self, address: RunAddress) -> Iterator[None]:
         """Record into a run that the fluent API does not know, such as that of Lightning's logger."""
-        before, self._chosen.address = getattr(self._chosen, "address", None), address
+        before, self._chosen.address = self._chosen.address, address
         try:
             yield
         finally:
             self._chosen.address = before
 
     def active_id(self) -> str | None:
-        if chosen := getattr(self._chosen, "address", None):
+        if chosen := self._chosen.address:
             return str(chosen.run_id)
         run = mlflow.active_run()
         if run is None and threading.current_thread() is not threading.main_thread():
@@ -72,7 +76,7 @@ class FluentRuns:
         return str(run.info.run_id)
 
     def active(self) -> RunAddress | None:
-        if chosen := getattr(self._chosen, "address", None):
+        if chosen := self._chosen.address:
             return chosen
         if not (run_id := self.active_id()):
             return None

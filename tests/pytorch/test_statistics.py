@@ -3,6 +3,7 @@
 import json
 import math
 
+import mlflow
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mlflow_gradhealth import history
-from mlflow_gradhealth.frameworks.pytorch import tensors
+from mlflow_gradhealth.frameworks.pytorch import internals, tensors
 from mlflow_gradhealth.recording.statistics import moments
 from tests.pytorch.checks import assert_true, batch, close_to, cross_entropy, loop, norm, unchanged
 from tests.support import mlp, record, train
@@ -133,6 +134,41 @@ def test_digests_and_norms_of_any_tensor(shape, dtype, exponent, zeros, poison, 
         assert moments(digest) == pytest.approx(expected, rel=1e-3, abs=1e-5 * expected[2])
         if exact.ndim > 1:
             np.testing.assert_array_equal(digest.unit_max, exact.flatten(1).amax(1))
+
+
+class Rounds(nn.Module):
+    def forward(self, x):
+        x.data.round_()  # as binary networks do, unseen by autograd
+        return x
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_layers_that_hand_on_the_same_large_tensor_each_get_its_true_numbers(layout):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.Identity(), nn.ReLU(inplace=True), nn.Dropout(0), Rounds()
+    model, outputs = nn.Sequential(*layers).to(memory_format=layout), []
+    for layer in layers:
+        layer.register_forward_hook(lambda module, args, output: outputs.append(output.detach().double()))
+
+    def training():
+        model(torch.randn(4, 3, 32, 32)).square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.01).step()
+
+    rows = history(record(training), "activations").set_index("layer")
+    for name, output in zip("01234", outputs, strict=True):
+        spans = output.amax((0, 2, 3)) - output.amin((0, 2, 3))
+        expected = [output.std(correction=0), (output == 0).double().mean(), spans.mean()]
+        assert rows.loc[name, ["std", "zero_fraction", "unit_range"]].tolist() == close_to(list(map(float, expected)))
+
+
+def test_a_pytorch_that_lacks_a_private_part_trains_on_with_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(internals, "missing", [])
+    assert internals._find("_C._gone") is None
+    run_id = record(lambda: train(mlp(), steps=3))
+    assert [entry.message for entry in caplog.records if entry.name == "mlflow_gradhealth"] == [
+        f"gradhealth: PyTorch training is not recorded: version {torch.__version__} has no torch._C._gone."
+    ]
+    assert not mlflow.get_run(run_id).data.metrics
 
 
 def test_a_large_tensor_has_exact_norms_and_a_close_update():

@@ -126,6 +126,7 @@ class Loop:
                     self._passes.remove(waiting)
         return max(looks, key=lambda look: len(look.sightings), default=None)
 
+    @guarded
     def stepped(self, trainee: Trainee) -> None:
         """On the training thread, after an update. It raises `TrainingStopped` if the user asked for that."""
         self.recent.append(weakref.ref(trainee))

@@ -43,10 +43,10 @@ def clips(optimizer: Any) -> bool:
 
 def clipped_norm(optimizer: Any, norms: Sequence[float | None]) -> float | None:
     """The total norm of dense gradients after clipping by norm. None if the optimizer does not clip so."""
-    present = [norm for norm in norms if norm is not None]
-    if limit := getattr(inner(optimizer), "clipnorm", None):
+    present, optimizer = [norm for norm in norms if norm is not None], inner(optimizer)
+    if limit := getattr(optimizer, "clipnorm", None):
         return math.hypot(*(min(norm, limit) for norm in present)) if math.isfinite(sum(present)) else math.nan
-    if limit := getattr(inner(optimizer), "global_clipnorm", None):
+    if limit := getattr(optimizer, "global_clipnorm", None):
         return float(min(math.hypot(*present), limit)) if math.isfinite(sum(present)) else math.nan
     return None
 

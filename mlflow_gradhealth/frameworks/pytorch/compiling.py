@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules import module as hook_registry
 
 from ...hooks import Hooks
+from . import internals
 from .forward import ForwardWatch
 
 _FEATURE = "Staying out of compiled code"
@@ -17,7 +18,7 @@ _FEATURE = "Staying out of compiled code"
 
 def uncompiled(hooks: Hooks, original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
     """`around(original, ...)` in eager code. The compiler sees `original` alone."""
-    eager = torch._disable_dynamo(lambda *args, **kwargs: around(original, *args, **kwargs))
+    eager = internals.never_compiled(lambda *args, **kwargs: around(original, *args, **kwargs))
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -26,7 +27,7 @@ def uncompiled(hooks: Hooks, original: Callable[..., Any], around: Callable[...,
         return eager(*args, **kwargs)
 
     # A compiled function that breaks here runs this frame next; it must not be compiled as one of its own.
-    frames, code = torch._C._dynamo.eval_frame, wrapper.__code__  # type: ignore[attr-defined]
+    frames, code = internals.frames, wrapper.__code__  # type: ignore[attr-defined]
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
         frames.set_code_exec_strategy(code, skip)

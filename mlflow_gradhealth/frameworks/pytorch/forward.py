@@ -12,20 +12,18 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hook_registry
 
 from ...errors import report_fault
-from ...recording.digest import ACTIVATION_SAMPLE, Digest
+from ...recording.digest import Digest
 from ...recording.session import Session
 from ...records import State
-from . import kinds, shards, tensors
+from . import internals, kinds, shards, tensors
 
 _STRANGER_CALLS = 12  # digests spent on a module before it is known to be trained
 _PASSING = 4  # modules of a class that lived for one call, before others like them are taken to do the same
 _TRAIL = 8192
 _SHARDING = ("FSDPModule", "FullyShardedDataParallel")
 _NO_OUTPUT = object()
-_next_node_number = torch.autograd._get_sequence_nr
 
 
 class Owner(Protocol):
@@ -96,6 +94,7 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         self.trail: deque[tuple[int, Seen]] = deque(maxlen=_TRAIL)  # the next autograd node's number, after a layer
         self.layout = (0, -1)  # dimensions and unit axis of the last output
+        self.digested: tuple[weakref.ref[Tensor], tuple[int, int], Digest] | None = None  # the last output
         self.backwards = self.updates = 0
         self.fresh = False  # something was digested since the last backward pass
 
@@ -157,14 +156,14 @@ class ForwardWatch:
             resume()
 
     def _unhook(self) -> None:
-        hook_registry._global_forward_hooks.pop(self.key, None)
-        hook_registry._global_forward_hooks_with_kwargs.pop(self.key, None)
+        internals.forward_hooks.pop(self.key, None)
+        internals.forward_hooks_with_kwargs.pop(self.key, None)
 
     def _resume(self) -> None:
         self._suspended -= 1
         if not self._suspended and self._session.hooks.active:
-            hook_registry._global_forward_hooks_with_kwargs[self.key] = True
-            hook_registry._global_forward_hooks[self.key] = self._hook
+            internals.forward_hooks_with_kwargs[self.key] = True
+            internals.forward_hooks[self.key] = self._hook
 
     def _hook(self, module: nn.Module, args: tuple, kwargs: Any, output: Any = _NO_OUTPUT) -> None:
         # It is called with one argument less if another thread has just suspended it.
@@ -178,7 +177,7 @@ class ForwardWatch:
             if mode == (False, False):
                 return
             if seen.is_layer:
-                self.thread.trail.append((_next_node_number(), seen))
+                self.thread.trail.append((internals.next_node_number(), seen))
             detail = not seen.owners and seen.budget > 0
             for reference in seen.owners:
                 if (owner := reference()) is None:
@@ -211,8 +210,8 @@ class ForwardWatch:
         if any(call.reached for call in calls):
             return
         # Checkpointing runs the layer again. Unless the first call was without gradients, they go to that one.
-        again = torch._C._current_graph_task_id() >= 0
-        if (again and any(call.mode == mode for call in calls)) or torch._C._are_functorch_transforms_active():
+        again = internals.backward_task() >= 0
+        if (again and any(call.mode == mode for call in calls)) or internals.transforms_are_active():
             return
         # Two calls, in case the first is a validation pass that left gradients on. A backward pass resets the count.
         calls = [call for call in calls if call.mode != mode or call.backwards == thread.backwards]
@@ -241,12 +240,19 @@ class ForwardWatch:
         if source.grad_fn is not None:
             call.await_gradient(source.grad_fn, source.output_nr)
 
-    @staticmethod
-    def _digest(tensor: Tensor, axis: int) -> Digest | None:
-        found = tensors.digest(tensor, axis, ACTIVATION_SAMPLE)
-        return found if isinstance(found, Digest) else None
+    def _digest(self, tensor: Tensor, axis: int) -> Digest | None:
+        # An identity, or a dropout of 0, hands on the tensor that was read last. The sum shows a write to its `.data`.
+        if (last := self.thread.digested) and id(last[0]()) == id(tensor):
+            _, state, found = last
+            if state == (axis, tensor._version) and found.total == float(tensors.total(tensor)):
+                return found
+        digest = tensors.activation_digest(tensor, axis)
+        self.thread.digested = None
+        if digest and tensor.grad_fn:
+            self.thread.digested = (weakref.ref(tensor), (axis, tensor._version), digest)
+        return digest
 
 
 def _add_totals(totals: list[tensors.Number], value: Any) -> None:
-    if len(totals) < 256 and not torch._C._is_tracing():
+    if len(totals) < 256 and not internals.is_tracing():
         totals += tensors.totals(value)

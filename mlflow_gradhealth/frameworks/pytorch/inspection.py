@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ...recording.digest import ACTIVATION_SAMPLE, Digest
 from ...records import Curve
 from . import graph, kinds, tensors
 from .forward import Call, ForwardWatch, Seen
@@ -64,7 +63,7 @@ class Inspection:
             if (result := graph.saved(node, "result")) is not None and result.ndim and after.calls:
                 source = after.calls[-1]
                 axis = source.unit_axis if source.unit_axis < result.ndim else -1
-                if isinstance(digest := tensors.digest(result, axis, ACTIVATION_SAMPLE), Digest):
+                if digest := tensors.activation_digest(result, axis):
                     call = Call(source.order, source.mode, source.backwards, output=digest)
                     call.await_gradient(node, 0)
                     self.functions.append(Function(operation, kinds.CURVE_OF_OPERATION[operation], after, call))

@@ -14,7 +14,7 @@ from torch.optim import optimizer as optimizer_hooks
 
 from ...errors import guarded
 from ...recording.session import Session
-from . import discovery, tensors
+from . import discovery, internals, tensors
 from .compiling import uncompiled
 from .follower import Follower
 from .forward import ForwardWatch
@@ -48,7 +48,7 @@ class Loop:
         self._forget()
         hooks = session.hooks
         hooks.replace(torch.autograd, "backward", lambda f: uncompiled(hooks, f, self._backward), "Seeing the loss")
-        eager = torch._disable_dynamo  # it sets an attribute, so it takes a function and not a method
+        eager = internals.never_compiled
         before = optimizer_hooks.register_optimizer_step_pre_hook(eager(lambda *step: self._before_step(*step)))
         after = optimizer_hooks.register_optimizer_step_post_hook(eager(lambda *step: self._after_step(*step)))
         hooks.after(Optimizer, "load_state_dict", lambda _, it, *a, **k: self.reloaded.add(it), "Noticing a resume")
@@ -119,7 +119,7 @@ class Loop:
 
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A nested call is reentrant checkpointing; under Keras, its own adapter records.
-        if torch._C._current_graph_task_id() >= 0 or self.session.claimed():
+        if internals.backward_task() >= 0 or self.session.claimed():
             return original(*args, **kwargs)
         roots = args[0] if args else kwargs.get("tensors")
         weighted = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is not None
@@ -144,12 +144,7 @@ class Loop:
         passes, last = thread.passes, unstepped or (thread.last and thread.last())
         passes.count += 1
         passes.scale, thread.scale = thread.scale, 1.0
-        losses = [tensors.number(r) for r in roots if not weighted and r.numel() == 1 and tensors.readable(r)]
-        passes.losses += losses
-        recording = self.session.existing()
-        broken = any(type(loss) is float and not math.isfinite(loss) for loss in losses) and not passes.broken
-        broken = broken and not (recording and recording.latest and recording.latest.broken)
-        passes.broken |= broken
+        broken = self._note_losses(passes, [] if weighted else roots)
         trainees, me = list(self._trainees.values()), threading.get_ident()
         for trainee in trainees:
             if trainee.thread == me:  # another thread's may be in the middle of a step
@@ -174,6 +169,16 @@ class Loop:
             passes = self.thread.passes
         passes.inspections.append(look)
         return passes, look, probe
+
+    def _note_losses(self, passes: Passes, roots: Sequence[Tensor]) -> bool:
+        """Returns whether one of them is the first NaN or infinity."""
+        losses = [tensors.number(root) for root in roots if root.numel() == 1 and tensors.readable(root)]
+        passes.losses += losses
+        if passes.broken or math.isfinite(sum([loss for loss in losses if type(loss) is float])):
+            return False
+        recording = self.session.existing()
+        passes.broken = not (recording and recording.latest and recording.latest.broken)
+        return passes.broken
 
     def _start_unstepped(self, leaves: list[Tensor]) -> None:
         if earlier := self._unstepped.get(threading.get_ident()):

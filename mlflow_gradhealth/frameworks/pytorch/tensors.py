@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...recording import restores
-from ...recording.digest import Digest, sample_stride
+from ...recording.digest import ACTIVATION_SAMPLE, Digest, count_zeros, other_axes, sample_stride
 from ...records import State
-from . import shards
+from . import internals, shards
 
 Number: TypeAlias = float | Tensor  # a tensor has no dimensions, and may still be on its device
 
@@ -20,14 +20,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _WIDE = (torch.float32, torch.float64)
 _SAFE_LOW, _SAFE_HIGH = 1e-15, 1e18  # outside this range float32 squares vanish or overflow
 _DOT_FROM = 16_384
-_BLOCK = 262_144
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-_keys = torch._C._dispatch_keys
-with torch.inference_mode(False), torch._C._DisableTorchDispatch():
-    _ORDINARY_KEYS = _keys(torch.empty(0, device="cpu")).raw_repr()
-_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 # Selective checkpointing replays the operations that it saw, so ours must stay out of its sight.
-hidden = torch._C._DisableTorchDispatch
+hidden = internals.no_dispatch
+with torch.inference_mode(False), hidden():
+    _ORDINARY_KEYS = internals.dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
 
 
 class quiet:
@@ -37,26 +33,27 @@ class quiet:
 
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
-        self._guards = (hidden(), torch._C.DisableTorchFunction())
+        internals.set_grad_enabled(False)
+        self._guards = (hidden(), internals.no_function_modes())
         self._guards[0].__enter__()
         self._guards[1].__enter__()
 
     def __exit__(self, *failure: Any) -> None:
         self._guards[1].__exit__(*failure)
         self._guards[0].__exit__(*failure)
-        torch._C._set_grad_enabled(self._grad)
+        internals.set_grad_enabled(self._grad)
 
 
-def _ordinary(tensor: Any) -> bool:
+def _ordinary(*tensors: Any) -> bool:
     """The usual case, which is read in the fewest calls: plain float32 on a CPU, with no mode or transform about."""
-    if type(tensor) is not Tensor or tensor.dtype is not torch.float32:
+    if internals.dispatch_modes() or internals.function_modes():
         return False
-    return on_host(tensor) and _keys(tensor).raw_repr() == _ORDINARY_KEYS and tensor.is_contiguous()
-
-
-def _unobserved() -> bool:
-    return not (_dispatch_modes() or _function_modes())
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.dtype is not torch.float32:
+            return False
+        if internals.dispatch_keys(tensor).raw_repr() != _ORDINARY_KEYS or not tensor.is_contiguous():
+            return False
+    return not tensors or on_host(tensors[0])
 
 
 def readable(tensor: Any) -> bool:
@@ -64,10 +61,10 @@ def readable(tensor: Any) -> bool:
     if type(tensor) not in _PLAIN and not (
         isinstance(tensor, Tensor)
         and not torch.nn.parameter.is_lazy(tensor)
-        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        and not internals.dispatch_keys(tensor).has(internals.PYTHON_KEY)
     ):
         return False
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or _is_wrapped(tensor):
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or internals.is_wrapped(tensor):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -116,15 +113,15 @@ def norm(tensor: Tensor) -> Tensor:
 
 def ordinary_norms(tensors: Sequence[Any]) -> list[Number] | None:
     """As `norms`, or None unless all are of the usual kind."""
-    if not (_unobserved() and all(map(_ordinary, tensors))):
+    if not _ordinary(*tensors):
         return None
-    result: list[Number] = []
-    for tensor in tensors:
-        flat = tensor.detach() if tensor.requires_grad else tensor
-        flat = flat if flat.ndim == 1 else flat.ravel()
-        value = math.sqrt(flat.dot(flat).item())  # faster on a CPU than `vector_norm`, and rounds less
-        result.append(value if _SAFE_LOW < value < _SAFE_HIGH else _checked(flat, value))
-    return result
+    return [_ordinary_norm(tensor.detach() if tensor.requires_grad else tensor) for tensor in tensors]
+
+
+def _ordinary_norm(values: Tensor) -> float:
+    flat = values if values.ndim == 1 else values.ravel()
+    value = math.sqrt(flat.dot(flat).item())
+    return value if _SAFE_LOW < value < _SAFE_HIGH else _checked(flat, value)
 
 
 def norms(tensors: Sequence[Tensor]) -> list[Number]:
@@ -141,7 +138,7 @@ def norms(tensors: Sequence[Tensor]) -> list[Number]:
             else:
                 batches.setdefault((tensor.device, tensor.dtype), []).append(index)
         for (_, dtype), indices in batches.items():
-            found = torch._foreach_norm([tensors[i] for i in indices], 2, None if dtype in _WIDE else torch.float32)
+            found = internals.foreach_norm([tensors[i] for i in indices], 2, None if dtype in _WIDE else torch.float32)
             for index, value in zip(indices, found, strict=True):
                 result[index] = value
         return [_checked(tensor, value.item()) if on_host(value) else value for tensor, value in zip(tensors, result)]  # noqa: B905
@@ -165,7 +162,7 @@ def _checked(tensor: Tensor, value: float) -> float:
 
 def number(tensor: Tensor) -> Number:
     """A one-element tensor's present value, without waiting for an accelerator."""
-    if _ordinary(tensor) and _unobserved():
+    if _ordinary(tensor):
         return tensor.item()
     with hidden():
         return float(tensor.item()) if on_host(tensor) else tensor.detach().reshape(()).to(torch.float32, copy=True)
@@ -173,7 +170,7 @@ def number(tensor: Tensor) -> Number:
 
 def totals(value: Any) -> list[Number]:
     """The `total` of the first few tensors in a model's arguments or result."""
-    if _ordinary(value) and _unobserved() and _filled(value):
+    if _ordinary(value) and _filled(value):
         return [(value.detach() if value.requires_grad else value).sum().item()]
     return list(map(total, itertools.islice(floating(value), 4)))
 
@@ -186,6 +183,8 @@ def total(tensor: Tensor) -> Number:
 
 
 def sample(tensor: Tensor, limit: int) -> np.ndarray:
+    if _ordinary(tensor) and _filled(tensor):
+        return _every_nth(_shared(tensor.detach()), limit)
     with quiet():
         values = _real(tensor.detach())
         stride = sample_stride(values.numel(), limit)
@@ -194,6 +193,15 @@ def sample(tensor: Tensor, limit: int) -> np.ndarray:
         else:  # `reshape` would copy all of it
             picked = values.take(torch.arange(0, values.numel(), stride, device=values.device))
         return _to_host(picked)
+
+
+def _shared(values: Tensor) -> np.ndarray:
+    """No copy, and unlike `numpy()` it leaves the memory resizable. Do not keep it."""
+    return np.from_dlpack(values)
+
+
+def _every_nth(array: np.ndarray, limit: int) -> np.ndarray:
+    return array.ravel()[:: sample_stride(array.size, limit)].copy()
 
 
 def samples(named: Mapping[str, Any]) -> dict[str, restores.Sample]:
@@ -208,6 +216,8 @@ def samples(named: Mapping[str, Any]) -> dict[str, restores.Sample]:
 
 def digest(tensor: Tensor, unit_axis: int, limit: int) -> Digest | State:
     """Waits for the device, so it is for detail steps only."""
+    if _ordinary(tensor) and _filled(tensor):
+        return _ordinary_digest(tensor.detach(), unit_axis, limit)
     if not readable(tensor) or not _filled(tensor):
         return State.UNAVAILABLE
     with quiet():
@@ -216,25 +226,46 @@ def digest(tensor: Tensor, unit_axis: int, limit: int) -> Digest | State:
         values = _real(tensor.detach())
         if values.numel() <= limit:
             return Digest.of(_to_host(values), unit_axis, limit)
-        return _reduced(values if values.is_floating_point() else values.float(), unit_axis % values.ndim, limit)
+        return _reduced(values if values.is_floating_point() else values.float(), unit_axis, limit)
+
+
+def activation_digest(tensor: Tensor, unit_axis: int) -> Digest | None:
+    """Its sample is compared with no other, so a transposed or channels-last tensor is read as it lies in memory."""
+    if not tensor.is_contiguous():
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        with quiet():
+            tensor, unit_axis = tensor.detach().permute(order), order.index(unit_axis % tensor.ndim)
+    found = digest(tensor, unit_axis, ACTIVATION_SAMPLE)
+    return found if isinstance(found, Digest) else None
+
+
+def _ordinary_digest(values: Tensor, unit_axis: int, limit: int) -> Digest:
+    array = _shared(values)
+    if array.size <= limit:
+        return Digest.of(array, unit_axis, limit)
+    low, high = (extreme.numpy().astype(float) for extreme in _extremes(values, unit_axis))
+    length, zeros = _ordinary_norm(values), count_zeros(array.ravel())
+    broken = _non_finite(values, length)
+    return Digest(array.size, values.sum().item(), length, zeros, broken, low, high, _every_nth(array, limit))
 
 
 def _reduced(values: Tensor, unit_axis: int, limit: int) -> Digest:
-    size = values.numel()
+    low, high = (_to_host(extreme).astype(float) for extreme in _extremes(values, unit_axis))
+    size, length = values.numel(), _checked(values, norm(values).item())
+    zeros, broken = size - int(torch.count_nonzero(values)), _non_finite(values, length)
+    return Digest(size, float(total(values)), length, zeros, broken, low, high, sample(values, limit))
+
+
+def _extremes(values: Tensor, unit_axis: int) -> tuple[Tensor, Tensor]:
+    """Of each unit. A long vector counts as one."""
     if values.ndim == 1:
         values, unit_axis = values[None], 0
-    others = [axis for axis in range(values.ndim) if axis != unit_axis]
-    low, high = (_to_host(extreme(values, others)).astype(float) for extreme in (torch.amin, torch.amax))
-    length = _checked(values, norm(values).item())
-    non_finite = 0 if math.isfinite(length) else size - int(torch.isfinite(values).sum())
-    return Digest(size, float(total(values)), length, _zeros(values), non_finite, low, high, sample(values, limit))
+    others = other_axes(values.ndim, unit_axis)
+    return values.amin(others), values.amax(others)
 
 
-def _zeros(values: Tensor) -> int:
-    if not _ordinary(values):
-        return int(values.numel() - torch.count_nonzero(values))
-    flat = np.from_dlpack(values).reshape(-1)  # several times faster than PyTorch's count
-    return sum(int(np.count_nonzero(flat[at : at + _BLOCK] == 0)) for at in range(0, flat.size, _BLOCK))
+def _non_finite(values: Tensor, length: float) -> int:
+    return 0 if math.isfinite(length) else values.numel() - int(torch.isfinite(values).sum())
 
 
 def _sparse_digest(tensor: Tensor, limit: int) -> Digest:

@@ -99,7 +99,7 @@ class Program:
                     station.finish(visit, results, arguments)
         stepped = [visit.trainee for visit in visits if visit and visit.step]
         for trainee in stepped + [trainee for nest in self._nests for trainee in nest.close()]:
-            guarded(loop.stepped)(trainee)
+            loop.stepped(trainee)
         return outputs[: len(self._outputs)]
 
     def _execute(self, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -130,7 +130,7 @@ class Station:
 
     def _numbers(self, optimizer: Any, results: Sequence[Any]) -> Numbers:
         site, vector = self.site, results[0]
-        gradients = cache(partial(site.gradients, results)) if len(results) > 1 else None
+        gradients = partial(site.gradients, results) if len(results) > 1 else None
         vector = vector if isinstance(vector, np.ndarray) else vector._numpy()
         numbers = summary.read(optimizer, vector, site.names, site.present, gradients)
         numbers.passes = sum(one.replica == 0 for one in site.passes) or None

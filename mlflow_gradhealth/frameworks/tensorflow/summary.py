@@ -79,9 +79,11 @@ def read(
     values = vector.tolist()
     halves = iter(values)
     norms = [math.sqrt(2 * next(halves)) if there else None for there in present]
-    for index, norm in enumerate(norms):
-        if gradients and norm is not None and (norm <= SAFE_LOW or norm >= SAFE_HIGH):
-            norms[index] = tensors.norm(gradients()[index])
+    doubtful = [at for at, norm in enumerate(norms) if norm is not None and (norm <= SAFE_LOW or norm >= SAFE_HIGH)]
+    if gradients and doubtful:
+        given = gradients()
+        for at in doubtful:
+            norms[at] = tensors.norm(given[at])
     named = dict(zip(names, halves, strict=False))
     numbers = Numbers(norms, named.get("loss"), named.get("lr"), updates=bool(named.get("updates", True)))
     if "input" in named:

@@ -11,7 +11,7 @@ from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from ...recording.digest import Digest, sample_stride, vector_norm
+from ...recording.digest import Digest, count_zeros, other_axes, sample_stride, vector_norm
 from ...records import State
 from ..keras import kinds
 
@@ -115,11 +115,11 @@ class TensorFlowArrays:
         if on_host(value):
             return self._reduced_on_host(host(value), unit_axis, limit)
         with untaped():
-            return self._reduced(wide(value), size, unit_axis % len(value.shape), limit)
+            return self._reduced(wide(value), size, unit_axis, limit)
 
     def _reduced_on_host(self, array: np.ndarray, unit_axis: int, limit: int) -> Digest:
         """Without a copy in double precision: short rows are summed as they are, and their sums exactly."""
-        others = tuple(axis for axis in range(array.ndim) if axis != unit_axis % array.ndim)
+        others = other_axes(array.ndim, unit_axis)
         low, high = (np.asarray(extreme(axis=others), float) for extreme in (array.min, array.max))
         lines = array.reshape(-1, math.gcd(array.size, _LINE))
         with np.errstate(all="ignore"):
@@ -127,12 +127,10 @@ class TensorFlowArrays:
             length = math.sqrt(np.einsum("ij,ij->i", lines, lines).sum(dtype=np.float64))
         if not SAFE_LOW < length < SAFE_HIGH:
             return Digest.of(array, unit_axis, limit)
-        return Digest(
-            array.size, total, length, int(np.count_nonzero(array == 0)), 0, low, high, self.sample(array, limit)
-        )
+        return Digest(array.size, total, length, count_zeros(array.ravel()), 0, low, high, self.sample(array, limit))
 
     def _reduced(self, value: Any, size: int, unit_axis: int, limit: int) -> Digest:
-        others = [axis for axis in range(len(value.shape)) if axis != unit_axis]
+        others = other_axes(len(value.shape), unit_axis)
         low, high = (host(extreme(value, others)).astype(float) for extreme in (tf.reduce_min, tf.reduce_max))
         length = math.sqrt(2 * float(tf.nn.l2_loss(value)))
         length = length if SAFE_LOW < length < SAFE_HIGH else norm(value)
