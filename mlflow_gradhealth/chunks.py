@@ -32,6 +32,8 @@ _MAX_STEP, _MAX_TIME = 2**53, 4e9
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 SCHEMAS = {name: pa.schema([(f.name, _TYPES[f.type]) for f in record.fields]) for name, record in RECORDS.items()}
 _COLUMNS = {field.name: field.type for schema in SCHEMAS.values() for field in schema} | {"record": pa.string()}
+_NO_ROWS = pa.schema(_COLUMNS).empty_table()  # so that every chunk has the same columns
+_UNPACKED = {"compression": "none", "use_dictionary": False, "write_statistics": False}
 
 # Besides its key, what a row cannot be read without.
 _REQUIRED = {
@@ -52,7 +54,7 @@ class BadChunk(GradHealthError):
 
 def table(record: Record, rows: list[Row]) -> pa.Table:
     try:
-        return pa.Table.from_pylist(rows, schema=SCHEMAS[record.name])
+        return pa.Table.from_struct_array(pa.array(rows, pa.struct(SCHEMAS[record.name])))
     except UnicodeError:  # a file name that is not UTF-8
         return table(record, [{name: _encodable(value) for name, value in row.items()} for row in rows])
 
@@ -74,16 +76,21 @@ def merge(parts: Iterable[Tables]) -> Tables:
     return {name: pa.concat_tables(rows) for name, rows in pieces.items()}
 
 
-def write(tables: Tables, path: Path, durable: bool = False) -> None:
-    """Write the file whole or not at all. A `durable` one also outlives a power cut."""
+def write(tables: Tables, path: Path, draft: bool = False) -> None:
+    """Write the file whole or not at all.
+
+    A `draft` is quick to write: it is not packed, has only the columns that it needs, and may not outlive a power cut.
+    """
     labelled = [rows.append_column("record", pa.repeat(name, len(rows))) for name, rows in tables.items()]
-    empty = [schema.empty_table() for schema in SCHEMAS.values()]  # so that every file has the same columns
-    wide = pa.concat_tables([*empty, *labelled], promote_options="default")
+    wide = pa.concat_tables(labelled if draft else [_NO_ROWS, *labelled], promote_options="default")
+    packing: dict[str, Any] = _UNPACKED if draft else {"compression": "zstd"}
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            pq.write_table(wide.replace_schema_metadata({_MARK: str(FORMAT)}), file, compression="zstd")
-            if durable:
+            buffer = pa.BufferOutputStream()  # writing to a Python file would take the GIL for each column
+            pq.write_table(wide.replace_schema_metadata({_MARK: str(FORMAT)}), buffer, **packing)
+            file.write(buffer.getvalue())
+            if not draft:
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(partial, path)

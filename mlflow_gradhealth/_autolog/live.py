@@ -6,6 +6,7 @@ from collections import deque
 
 import pyarrow.compute as pc
 
+from ..analytics import baselines
 from ..analytics.findings import CRITICAL, INFO, as_frame
 from ..analytics.profile import summarise
 from ..analytics.reader import Reader
@@ -14,14 +15,14 @@ from ..chunks import Tables
 from ..config import at_least
 from ..errors import GradHealthError, TrainingStopped, guarded, redact, warn_once
 from ..recording.recording import Recording
-from ..records import PARAMETERS, Row
+from ..records import PARAMETERS, STEPS, Row
 from ..tracking.server import Server
 from ..views import console, publishing
 from .window import Window
 
 _REST = 150  # times the length of a review, before the next one
 _AFTERMATH = 10.0  # seconds from an upset to a review of what came of it
-_LONGEST_CALM = 300.0  # seconds between the reviews of an old run that has had no upset
+_LONGEST_CALM = 300.0  # seconds between reviews, while the run has had no upset and has not doubled its length
 
 
 class Live:
@@ -33,7 +34,7 @@ class Live:
         self._recording = recording
         self._server = Server(recording.address.tracking_uri)
         self._window, self._window_lock = Window(), threading.Lock()
-        self._started = time.monotonic()
+        self._steps = self._reviewed_steps = 0
         self._rested = self._next_review = 0.0
         self._verdict: Verdict | None = None
         self._final = self._prefetched = False
@@ -49,27 +50,30 @@ class Live:
         with self._window_lock:
             self._window.add(rows)
         now = time.monotonic()
+        self._steps += len(rows.get(STEPS.name, ()))
         if PARAMETERS.name in rows and not pc.all(rows[PARAMETERS.name]["detail"]).as_py():  # the ring buffer
-            self._next_review = min(self._next_review, max(self._rested, now + _AFTERMATH))
-        if self._recording.closed or not (urgent or now >= self._next_review):
+            self._next_review = min(self._next_review, now + _AFTERMATH)
+        due = now >= self._next_review or self._steps >= 2 * self._reviewed_steps
+        if self._recording.closed or not (urgent or (due and now >= self._rested)):
             return False
         began = time.thread_time()
         news = self._note(self._review(), INFO)
         self._rested = now + _REST * (time.thread_time() - began)
-        self._next_review = max(self._rested, now + min((now - self._started) / 2, _LONGEST_CALM))
+        self._next_review, self._reviewed_steps = now + _LONGEST_CALM, self._steps
         return news
 
     def delivered(self, final: bool) -> None:
         writer = self._recording.writer
         try:
-            if final or not self._prefetched:  # the first time, this fetches the baselines while training goes on
-                self._prefetched = True
+            if final:
                 reader = Reader(self._server, writer.store_uri)
-                verdict = verdict_of(reader, reader.run(self._run_id))
-                if final:
-                    self._verdict, self._final = verdict, True
-                    self._tag()
-                    publishing.publish(reader, verdict)
+                self._verdict, self._final = verdict_of(reader, reader.run(self._run_id)), True
+                self._tag()
+                publishing.publish(reader, self._verdict)
+            elif self._verdict and not self._prefetched:
+                self._prefetched = True  # so that the end of the run does not wait for the baselines' records
+                reader = Reader(self._server, writer.store_uri)
+                baselines.choose(reader, reader.run(self._run_id), self._verdict.profile)
         except GradHealthError as error:
             writer.warn(
                 f"the run cannot be compared with others now ({redact(error)}). `gradhealth sync` does it later."

@@ -31,6 +31,7 @@ from ..tracking.server import RunAddress, current_workspace
 
 ATTACHMENTS = "gradhealth/checkpoints"  # where attached files go among the artifacts
 _CHUNK_ROWS = 200_000
+_REMEMBERED_ROWS = 50_000
 _MOST_SENT = 200  # kept for a side store that is away; it can get the older ones from the server
 _NOTE = "run.json"
 
@@ -57,6 +58,7 @@ class Spool:
         self.charted: Charted = {}
         self.dropped = 0  # rows that its writer lost
         self._segments = 0
+        self._recent: dict[str, chunks.Tables] = {}  # by file name
         self._noted = ""
         self._in_use = FileLock(folder / "lock", thread_local=False)
         self._changing = threading.RLock()
@@ -119,8 +121,17 @@ class Spool:
                 self._noted = text
 
     def append(self, rows: chunks.Tables) -> None:
-        chunks.write(rows, self.folder / f"{self._segments + 1:08d}.segment")
+        path = self.folder / f"{self._segments + 1:08d}.segment"
+        chunks.write(rows, path, draft=True)
         self._segments += 1
+        self._remember(path.name, rows)
+
+    def _remember(self, name: str, rows: chunks.Tables) -> None:
+        """Reading a file back costs the training more than writing it did."""
+        with self._changing:
+            self._recent[name] = rows
+            while sum(map(chunks.count, self._recent.values())) > _REMEMBERED_ROWS:
+                del self._recent[next(iter(self._recent))]
 
     def attach(self, name: str, write: Callable[[Path], object]) -> None:
         draft, ready = self.folder / "draft", self.folder / "attached"
@@ -145,7 +156,7 @@ class Spool:
             for segment in sorted(self.folder.glob("*.segment")):
                 if segment.stem <= sealed_until:
                     segment.unlink()
-                elif (rows := _read(segment)) is not None:
+                elif (rows := self._recent.pop(segment.name, None) or _read(segment)) is not None:
                     if size + chunks.count(rows) > _CHUNK_ROWS:
                         self._join(batch)
                         batch, size = {}, 0
@@ -154,16 +165,18 @@ class Spool:
             self._join(batch)
 
     def _join(self, batch: dict[Path, chunks.Tables]) -> None:
-        if len(batch) > 1:
+        if batch:
             rows = chunks.merge(batch.values())
             if STREAMS.name in rows:
                 unique = {row["stream"]: row for row in rows[STREAMS.name].to_pylist()}
                 rows[STREAMS.name] = chunks.table(STREAMS, list(unique.values()))
+            chunk = self._chunk(min(batch), max(batch))
             try:
-                chunks.write(rows, self._chunk(min(batch), max(batch)), durable=True)
+                chunks.write(rows, chunk)
             except OSError:
                 pass  # the disk is full: each segment is a chunk as it is, and renaming needs no room
             else:
+                self._remember(chunk.name, rows)
                 for segment in batch:
                     segment.unlink()
                 return
@@ -187,7 +200,7 @@ class Spool:
         """A chunk's rows, once the run has its id. None if it is gone."""
         with self._changing:
             path = self.folder / name if (self.folder / name).exists() else self.folder / "sent" / name
-            rows = _read(path)
+            rows = (self._recent.get(name) if path.exists() else None) or _read(path)
             if rows and SAVES.name in rows and self.address.first_id != self.address.run_id:
                 renamed = _with_run_id(rows[SAVES.name], self.address)
                 if not renamed.equals(rows[SAVES.name]):
@@ -208,6 +221,8 @@ class Spool:
     def remove_if_sent(self, name: str) -> None:
         with self._changing:
             (self.folder / "sent" / name).unlink(missing_ok=True)
+            if not (self.folder / name).exists():
+                self._recent.pop(name, None)
 
     def unsent(self) -> list[Path]:
         # Takes no lock: the thread that ends a run must not wait for a writer that is stuck.

@@ -17,7 +17,7 @@ from .observer import Observer
 from .spool import Spool
 from .worker import Worker
 
-SPOOL_SECONDS = 2.0
+SPOOL_SECONDS = 3.0
 FIRST_UPLOAD_SECONDS, LAST_UPLOAD_SECONDS = 10.0, 300.0
 MAX_QUEUED_ROWS = 200_000  # beyond this detail is dropped, and beyond twice as many, steps too
 _DETAIL = (PARAMETERS.name, ACTIVATIONS.name)
@@ -89,7 +89,7 @@ class Writer:
         tables = self._drain()
         self._spool(tables, last)
         now = time.monotonic()
-        pause = min(max(FIRST_UPLOAD_SECONDS, (now - self._started) / 12), LAST_UPLOAD_SECONDS)
+        pause = min(max(FIRST_UPLOAD_SECONDS, (now - self._started) / 4), LAST_UPLOAD_SECONDS)
         news = False
         try:
             news = bool(tables) and self._observer.see(tables | self._stream_table(), urgent)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
+import pyarrow.compute as pc
 from mlflow.entities import Metric
 
-from ..chunks import Tables
+from ..chunks import SCHEMAS, Tables
 from ..records import ACTIVATIONS, INPUT, NON_FINITE, PARAMETERS, STEPS, STREAMS
 
 MAX_LAYERS = 12  # for each statistic of a stream
@@ -21,8 +21,12 @@ _YOUNG_STEPS = 2000  # these share as many points again, so that a short and fas
 _MOST_SECONDS = 50  # a chunk that spans more gets no more points, so a long run is charted ever more coarsely
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*")
 _MAX_PART = 90
+_MINOR = 0.1  # share of the points, for a series that is one of many
+_NO_NUMBER = ("none", "unavailable")
 
 Charted = dict[str, dict[str, list[str]]]  # the layers that have a key, by metric prefix and statistic
+Columns = dict[str, np.ndarray]
+Series = tuple[str, float, np.ndarray, np.ndarray]  # its name, its share of a chunk's points, steps and values
 
 
 def safe_key(name: str) -> str:
@@ -57,62 +61,68 @@ def of_chunk(tables: Tables, charted: Charted) -> list[Metric]:
     return found
 
 
-def _rows(tables: Tables, name: str, stream: str, columns: list[str]) -> pd.DataFrame:
-    if name not in tables:
-        return pd.DataFrame(columns=["step", *columns])
-    frame = tables[name].select(["stream", "step", *columns]).to_pandas(use_threads=False)
-    return frame[frame["stream"] == stream]
+def _rows(tables: Tables, name: str, stream: str, columns: list[str]) -> Columns:
+    rows = tables[name] if name in tables else SCHEMAS[name].empty_table()
+    rows = rows.select(["step", *columns]).filter(pc.equal(rows["stream"], stream))
+    return {column: rows[column].to_numpy() for column in rows.column_names}
 
 
 def _of_stream(tables: Tables, stream: dict, layers: dict[str, list[str]] | None) -> Iterator[Metric]:
     key, prefix = stream["stream"], stream["metric_prefix"]
     steps = _rows(tables, STEPS.name, key, ["time", *SUMMARY, "loss_state", "grad_state", "skipped"])
-    if steps.empty:
+    numbers, times = steps["step"], steps["time"]
+    if not len(numbers):
         return
-    steps = steps.set_index("step")
-    stamps = (steps["time"] * 1000).astype("int64")
-    seconds = min(steps["time"].max() - steps["time"].min(), _MOST_SECONDS)
-    ages = steps.index - stream["first_step"]
-    young = ((ages >= _FIRST_POINTS) & (ages < _YOUNG_STEPS)).sum() / (_YOUNG_STEPS - _FIRST_POINTS)
-    count = ((ages[0] < _FIRST_POINTS) + young) * _FIRST_POINTS + seconds * _POINTS_PER_SECOND
+    count = _points(numbers - stream["first_step"], np.ptp(times))
     every = json.loads(stream["options"])["log_every_n_steps"]
-
-    def series(name: str, values: pd.Series, count: float) -> Iterator[Metric]:
-        keep = peaks(values.to_numpy(float), int(count))
+    by_layer = () if layers is None else _layer_series(tables, key, layers)
+    for name, share, at, values in itertools.chain(_step_series(steps), by_layer):
+        keep = peaks(values, int(count * share))
         if every:
-            keep = np.union1d(keep, np.flatnonzero(values.index % every == 0))
-        values = values.iloc[keep]
-        times = stamps.reindex(values.index, fill_value=stamps.iloc[0])
-        for step, stamp, value in zip(values.index.tolist(), times.tolist(), values.tolist(), strict=True):
-            yield Metric(f"{prefix}/{name}", float(value), stamp, step)
+            keep = np.union1d(keep, np.flatnonzero(at % every == 0))
+        stamps = (times[np.minimum(numbers.searchsorted(at[keep]), len(numbers) - 1)] * 1000).astype(np.int64)
+        for step, stamp, value in zip(at[keep].tolist(), stamps.tolist(), values[keep].tolist(), strict=True):
+            yield Metric(f"{prefix}/{name}", value, stamp, step)
 
-    taken = steps[~steps["skipped"].astype(bool)]
-    yield from series("grad_norm", taken["grad_norm"][~taken["grad_state"].isin(["none", "unavailable"])], count)
-    yield from series("loss", steps["loss"][steps["loss_state"] != "none"], count)
-    yield from series("lr", steps["lr"].dropna(), count / 2)
+
+def _points(ages: np.ndarray, seconds: float) -> float:
+    """How many points a chunk may add to a chart."""
+    young = np.count_nonzero((ages >= _FIRST_POINTS) & (ages < _YOUNG_STEPS)) / (_YOUNG_STEPS - _FIRST_POINTS)
+    return float(((ages[0] < _FIRST_POINTS) + young) * _FIRST_POINTS + min(seconds, _MOST_SECONDS) * _POINTS_PER_SECOND)
+
+
+def _step_series(steps: Columns) -> Iterator[Series]:
+    taken = ~steps["skipped"]
     # Charts show NaN and infinity as gaps, so they get a series of their own.
-    broken = taken["loss_state"].isin(NON_FINITE) | taken["grad_state"].isin(NON_FINITE)
-    yield from series("non_finite", broken.astype(float), count / 10)
+    broken = np.isin(steps["loss_state"], NON_FINITE) | np.isin(steps["grad_state"], NON_FINITE)
+    for name, share, values, shown in (
+        ("grad_norm", 1, steps["grad_norm"], taken & ~np.isin(steps["grad_state"], _NO_NUMBER)),
+        ("loss", 1, steps["loss"], steps["loss_state"] != "none"),
+        ("lr", 0.5, steps["lr"], ~np.isnan(steps["lr"])),
+        ("non_finite", _MINOR, broken.astype(float), taken),
+    ):
+        yield name, share, steps["step"][shown], values[shown]
 
-    if layers is None:
-        return
-    parameters = _rows(tables, PARAMETERS.name, key, ["layer", "detail", "grad_norm", "grad_state"])
-    parameters = parameters[parameters["detail"].astype(bool) & (parameters["grad_state"] != "frozen")]
-    for layer, rows in _charted(parameters, layers.setdefault("layer_grad_norm", [])):
-        rows = rows[~rows["grad_state"].isin(["none", "unavailable"])]
-        norms = rows.groupby("step")["grad_norm"].agg(lambda values: np.hypot.reduce(values.to_numpy(float)))
-        yield from series(f"layer_grad_norm/{safe_key(layer)}", norms, count / 10)
-    activations = _rows(tables, ACTIVATIONS.name, key, ["layer", "std"])
-    for layer, rows in _charted(activations, layers.setdefault("activation_std", [])):
+
+def _layer_series(tables: Tables, stream: str, layers: dict[str, list[str]]) -> Iterator[Series]:
+    rows = _rows(tables, PARAMETERS.name, stream, ["layer", "detail", "grad_norm", "grad_state"])
+    trained = rows["detail"] & (rows["grad_state"] != "frozen")
+    measured = trained & ~np.isin(rows["grad_state"], _NO_NUMBER)
+    for layer in _charted(rows["layer"][trained], layers.setdefault("layer_grad_norm", [])):
+        own = measured & (rows["layer"] == layer)
+        at, starts = np.unique(rows["step"][own], return_index=True)
+        if len(at):
+            yield f"layer_grad_norm/{safe_key(layer)}", _MINOR, at, np.hypot.reduceat(rows["grad_norm"][own], starts)
+    rows = _rows(tables, ACTIVATIONS.name, stream, ["layer", "std"])
+    for layer in _charted(rows["layer"], layers.setdefault("activation_std", [])):
         name = "model input" if layer == INPUT else safe_key(layer)  # no layer's key has a space and no hash
-        yield from series(f"activation_std/{name}", rows.set_index("step")["std"], count / 10)
+        own = rows["layer"] == layer
+        yield f"activation_std/{name}", _MINOR, rows["step"][own], rows["std"][own]
 
 
-def _charted(rows: pd.DataFrame, chosen: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Fills `chosen` up to `MAX_LAYERS` with layers spread evenly through the depth, and gives their rows."""
-    new = [layer for layer in rows["layer"].unique() if layer not in chosen]
+def _charted(present: np.ndarray, chosen: list[str]) -> list[str]:
+    """Fills `chosen` up to `MAX_LAYERS` with layers spread evenly through the depth."""
+    new = [layer for layer in dict.fromkeys(present) if layer not in chosen]
     places = np.linspace(0, len(new) - 1, min(MAX_LAYERS - len(chosen), len(new))).round().astype(int)
     chosen += [new[place] for place in places]
-    for layer in chosen:
-        if len(own := rows[rows["layer"] == layer]):
-            yield layer, own
+    return chosen
