@@ -14,9 +14,8 @@ import pandas as pd
 from .tools import KERAS_TOOLS, TORCH_TOOLS
 
 ROOT = Path(__file__).parents[2]
-# Steps in a block.
-MODELS = {"transformer": 8, "cnn": 20, "mlp": 1000, "keras-transformer": 8, "keras-cnn": 20, "keras-mlp": 500}
-WARM_UP = 5
+# Steps in a block, which takes about a third of a second.
+MODELS = {"transformer": 3, "cnn": 9, "mlp": 450, "keras-transformer": 3, "keras-cnn": 6, "keras-mlp": 200}
 
 
 class Worker:
@@ -47,13 +46,14 @@ class Worker:
         self._process.wait()
 
 
-def measure(model: str, tools: list[str], rounds: int, device: str) -> pd.Series:
+def measure(model: str, tools: list[str], rounds: int, skip: int, device: str) -> pd.Series:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
         workers, seconds = {}, dict.fromkeys(tools, 0.0)
         try:
             for tool in tools:
                 workers[tool] = Worker(model, tool, device, tempfile.mkdtemp(dir=root))
-                workers[tool].time(WARM_UP)
+            for worker in workers.values():
+                worker.time(skip)
             for _ in range(rounds):
                 for tool in random.sample(tools, len(tools)):
                     seconds[tool] += workers[tool].time(MODELS[model])
@@ -67,15 +67,17 @@ def measure(model: str, tools: list[str], rounds: int, device: str) -> pd.Series
 @click.command()
 @click.option("--model", "models", multiple=True, default=list(MODELS), type=click.Choice(list(MODELS)))
 @click.option("--tool", "tools", multiple=True, default=list(TORCH_TOOLS), type=click.Choice(list(TORCH_TOOLS)))
-@click.option("--rounds", default=40, show_default=True)
+@click.option("--rounds", default=100, show_default=True)
+@click.option("--skip", default=5, show_default=True, help="Steps before the timing starts.")
 @click.option("--device", default="cpu", show_default=True, help="For PyTorch. Keras picks its own.")
-def main(models, tools, rounds, device):
+def main(models, tools, rounds, skip, device):
     """The peers need `pip install wandb trainscope==1.8.1`, and run offline."""
     table = {}
     for model in models:
         known = KERAS_TOOLS if model.startswith("keras") else TORCH_TOOLS
         chosen = [tool for tool in known if tool in (*tools, "bare", "bare-again")]
-        table[model] = measure(model, chosen, rounds, device)
+        table[model] = measure(model, chosen, rounds, skip, device)
+        print(f"{model} is done", file=sys.stderr)
     print(pd.DataFrame(table).reindex(["ms a step", *TORCH_TOOLS]).dropna(how="all").round(3).to_string(na_rep=""))
 
 
