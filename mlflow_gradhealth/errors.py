@@ -33,6 +33,7 @@ class Unreachable(GradHealthError):
 
 def redact(text: object) -> str:
     """The first line of `text`, without the passwords of any URI in it."""
+    text = getattr(text, "orig", None) or text  # SQLAlchemy wraps the driver's error, and adds the statement
     line = next(iter(str(text).strip().splitlines()), "")
     line = re.sub(r"(://[^/:@\s]*):\S*@", r"\1:***@", line)
     return re.sub(r"(?i)\b(password|pwd|token|secret)=[^&\s]+", r"\1=***", line)

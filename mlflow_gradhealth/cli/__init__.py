@@ -52,7 +52,7 @@ class _Commands(click.Group):
         except Exception as error:
             if ctx.invoked_subcommand == "run" or not _explains_itself(error):
                 raise
-            message = str(getattr(error, "orig", None) or error)
+            message = redact(error)
         click.echo(f"gradhealth: {redact(message)}", err=True)
         raise click.exceptions.Exit(2)
 

@@ -39,7 +39,7 @@ def diagnose(run_id: str, form: str, fail_on: str | None) -> None:
 @fail_on_option
 def compare(run_id: str, baseline: tuple[str, ...], form: str, fail_on: str | None) -> None:
     """Compare a run with its baselines: those given, else those tagged, else the latest healthy runs before it."""
-    result = comparison.compare(run_id, [one for given in baseline for one in given.split(",")])
+    result = comparison.compare(run_id, list(baseline))
     if form == "table":
         result._show(console.terminal())
     else:

@@ -131,7 +131,7 @@ class Courier:
                 delivery.store(opener, self._storer.made_progress)
             self._store_is_away = False
         except Exception as error:
-            self._lose_store(redact(getattr(error, "orig", None) or error))
+            self._lose_store(redact(error))
 
     def _wait_for_store(self, seconds: float, last: bool = False) -> None:
         if not self._storer.wait_for(self._storer.ask(last), STORE_SECONDS, max(seconds, 1.0)):
@@ -153,7 +153,7 @@ class Courier:
         try:
             self._observer.delivered(last)
         except _FROM_OUTSIDE as error:
-            cause = redact(getattr(error, "orig", None) or error)
+            cause = redact(error)
             self.warn(f"the verdict on {self._run_name()} cannot be given now ({cause}). `gradhealth sync` gives it.")
         finally:
             if last and self._stand_in:

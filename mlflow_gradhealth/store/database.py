@@ -84,7 +84,7 @@ def explained(url: sa.URL) -> Iterator[None]:
     try:
         yield
     except (sa.exc.SQLAlchemyError, sqlite3.Error, OSError) as error:
-        cause = redact(getattr(error, "orig", None) or error)
+        cause = redact(error)
         raise GradHealthError(f"The side store {shown(url)} cannot be used: {cause}") from None
 
 

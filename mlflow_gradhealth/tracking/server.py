@@ -156,6 +156,16 @@ class Server:
         with self.asking(f"There is no experiment {experiment_id!r} at {redact(self.uri)}."):
             return self.client.get_experiment(experiment_id)
 
+    def experiments(self) -> Iterator[Any]:
+        """Those that are not deleted, and that this user may see."""
+        token = None
+        while True:
+            with self.asking("The experiments cannot be listed."):
+                page = self.client.search_experiments(page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
     def runs(self, experiment_id: str, filter_string: str = "") -> Iterator[Any]:
         """The experiment's runs that are not deleted, newest first."""
         token = None

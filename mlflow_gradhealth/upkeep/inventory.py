@@ -21,14 +21,7 @@ class Inventory(Server):
             yield run
 
     def experiment_ids(self) -> list[str]:
-        """Of those that are not deleted, and that this user may see."""
-        found, token = [], None
-        while True:
-            with self.asking("The experiments cannot be listed."):
-                page = self.client.search_experiments(page_token=token)
-            found += [experiment.experiment_id for experiment in page]
-            if not (token := page.token):
-                return found
+        return [experiment.experiment_id for experiment in self.experiments()]
 
 
 def unless_deleted(fetch: Callable[[str], Any], identifier: str) -> Any:

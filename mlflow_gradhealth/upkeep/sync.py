@@ -85,7 +85,7 @@ class Sync:
             # If the server or the store has gone, each of the other runs would wait for it in turn.
             self._server.check_reachable()
             open_store(self._server.uri)
-            cause = redact(getattr(error, "orig", None) or error) or type(error).__name__
+            cause = redact(error) or type(error).__name__
             self._result.problems.append(f"{subject} cannot be synced: {cause}")
 
     def _has_chunks(self, run: Row) -> bool:

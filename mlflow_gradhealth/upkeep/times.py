@@ -11,6 +11,8 @@ _AGE = re.compile(r"(\d+(?:\.\d+)?) ?([a-z]+)")
 def moment(text: str, zone: datetime.tzinfo | None = None) -> float:
     """Seconds since 1970 for an age or an ISO date. Without an offset, a date is in `zone`, or else in local time."""
     if age := _AGE.fullmatch(text.strip().lower()):
+        if age[2] == "m":  # `gc` would take six months for six minutes
+            raise ValueError(f"{text!r} could be minutes or months. Write {age[1]}min, or give the age in days.")
         for unit, seconds in _UNITS.items():
             if unit.startswith(age[2]):
                 return time.time() - float(age[1]) * seconds

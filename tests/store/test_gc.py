@@ -39,6 +39,7 @@ def test_aged_out_rows_come_back_only_by_id(store):
     make_run("new")
     gradhealth("sync")
     before = contents()
+    assert "minutes or months" in gradhealth("gc", "--older-than", "6m").output
     assert "of 2 runs" in gradhealth("gc", "--older-than", "90d").output
     assert "Left out 2 runs" in gradhealth("sync").output
     for command in ("sync --experiment test --since 200d", "scan test", "report run digest"):

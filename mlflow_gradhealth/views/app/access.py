@@ -55,13 +55,7 @@ class Visible(Server):
         return experiment
 
     def experiments(self) -> Iterator[Any]:
-        token = None
-        while True:
-            with self.asking():
-                page = self.client.search_experiments(page_token=token)
-            yield from (one for one in page if self.may_read_experiment(one.experiment_id))
-            if not (token := page.token):
-                return
+        return (one for one in super().experiments() if self.may_read_experiment(one.experiment_id))
 
     def runs(self, experiment_id: str, filter_string: str = "") -> Iterator[Any]:
         """All or none: a reader takes a run that is missing from the list for deleted."""

@@ -81,7 +81,7 @@ def _answer(
     except OptionError as error:
         return _json({"message": str(error)}, 400)
     except (GradHealthError, sa.exc.SQLAlchemyError, OSError) as error:
-        cause = redact(getattr(error, "orig", None) or error)
+        cause = redact(error)
         logger.warning("gradhealth: %s failed: %s", request.path, cause)
         if server.visitor is not None:  # the cause may name the server's databases and folders
             cause = "The run's record or the side store cannot be read. The server's log has the cause."
