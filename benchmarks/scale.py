@@ -94,13 +94,14 @@ def timed(label: str, call: str) -> None:
     print(f"{label}: {result.stdout.strip()}", flush=True)
 
 
-def long_runs(steps: int) -> None:
+def long_runs(layers: int, steps: int) -> None:
     made = [
-        add_run(mlflow.create_experiment(f"long-{n}"), synthetic(300, steps, 1e-3 if n else 1e-4, n)) for n in range(4)
+        add_run(mlflow.create_experiment(f"long-{n}"), synthetic(layers, steps, 1e-3 if n else 1e-4, n))
+        for n in range(4)
     ]
     (run_id, *baselines), rates = zip(*made, strict=True)
     print(f"ingest: {np.median(rates):,.0f} rows a second")
-    timed(f"diagnose, 300 layers and {steps:,} steps", f"diagnose({run_id!r})")
+    timed(f"diagnose, {layers:,} layers and {steps:,} steps", f"diagnose({run_id!r})")
     for other in baselines:  # as the end of a run, or `sync`, does
         profile_of(reader := Reader(), reader.run(other))
     timed("compare, with 3 baselines", f"compare({run_id!r}, {baselines!r})")
@@ -111,25 +112,28 @@ def many_runs(count: int) -> None:
     usual, slow = synthetic(3, 100, 1e-3, 0), synthetic(3, 100, 1e-4, 1)
     ids = [add_run(experiment_id, usual if index % 50 else slow)[0] for index in range(count)]
     reader = Reader()
+    for run in reader.runs(experiment_id):  # as `sync` does
+        reader.filled(run)
     # The records are copies, so one of each kind is judged for all.
     profiles = [(profile_of(reader, run := reader.run(run_id)), run["profile"])[1] for run_id in ids[:2]]
     reader.store.update_runs([{"run_id": key, "profile": profiles[bool(at % 50)]} for at, key in enumerate(ids)])
     assert len(reader.store.rows(RUNS, ids)) == count
-    timed("first scan, which compares one run in 50", "scan('many')")
+    timed("the comparisons that sync works out for scan, of one run in 50", "scan('many')")
     timed(f"scan, {count:,} synced runs", "scan('many')")
 
 
 @click.command()
 @click.option("--size", default=1.0, help="Times 100,000 steps, and times 1,000 runs.")
+@click.option("--layers", default=300, show_default=True, help="Of the long runs.")
 @click.option("--store", help="An empty PostgreSQL database. By default SQLite.")
 @click.option("--only", type=click.Choice(["long", "many"]))
-def main(size, store, only):
+def main(size, layers, store, only):
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ |= {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", "XDG_CACHE_HOME": folder}
         os.environ |= {"MLFLOW_GRADHEALTH_STORE_URI": store or ""}
         if only != "many":
-            long_runs(int(100_000 * size))
+            long_runs(layers, int(100_000 * size))
         if only != "long":
             many_runs(int(1000 * size))
 

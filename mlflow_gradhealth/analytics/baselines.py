@@ -1,5 +1,6 @@
 """Chooses the runs that a run is compared with."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -111,28 +112,35 @@ class Consensus:
 
     def __init__(self, runs: Sequence[tuple[Row, Profile]]) -> None:
         self._fit = [pair for pair in runs if pair[0]["run_state"] == "FINISHED" and fit_to_serve(pair[1])]
-        self._leaders: dict[frozenset, list[Row]] = {}
+        self._leaders: dict[frozenset, tuple[set[str], list[Row]]] = {}
 
     def choose(self, run: Row, profile: Profile) -> Choice:
         key = frozenset(shapes_of(profile.latest_streams).items())
         if key not in self._leaders:
-            self._leaders[key] = self._leading(profile)
-        leaders = self._leaders[key]
-        if any(other is run for other in leaders):
+            group = self._leading(profile)
+            self._leaders[key] = ({other["run_id"] for _, other in group}, _representatives(group))
+        members, chosen = self._leaders[key]
+        if run["run_id"] in members:
             return Choice(reason="it follows the experiment's leading recipe")
-        if not leaders:
+        if not chosen:
             return Choice(reason="the experiment has no healthy run of this architecture")
-        spread = sorted({round(i * (len(leaders) - 1) / (HOW_MANY - 1)) for i in range(HOW_MANY)})
-        return Choice([leaders[i] for i in spread], "the experiment's leading recipe")
+        return Choice(chosen, "the experiment's leading recipe")
 
-    def _leading(self, profile: Profile) -> list[Row]:
+    def _leading(self, profile: Profile) -> list[tuple[float, Row]]:
         groups: dict[str, list[tuple[float, Row]]] = {}
         for run, theirs in self._fit:
             if same_architecture(profile, theirs):
                 loss = float("inf") if theirs.final_loss is None else theirs.final_loss
                 groups.setdefault(theirs.recipe, []).append((loss, run))
         ranked = [sorted(group, key=lambda entry: (entry[0], entry[1]["run_id"])) for group in groups.values()]
-        return [run for _, run in min(ranked, key=_merit, default=[])]
+        return min(ranked, key=_merit, default=[])
+
+
+def _representatives(group: list[tuple[float, Row]]) -> list[Row]:
+    """The best, the worst, and one between, drawn by its loss. The median would change with most new runs, and then
+    every comparison in the experiment would have to be worked out again."""
+    between = sorted(group[1:-1], key=lambda entry: zlib.crc32(repr(entry[0]).encode()))
+    return [run for _, run in (*group[:1], *between[:1], *group[1:][-1:])]
 
 
 def _merit(group: list[tuple[float, Row]]) -> tuple[int, float, str]:

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 
@@ -14,8 +15,11 @@ from .contrast import Contrast
 from .findings import INFO, Finding
 from .profile import Profile, finding_row, profile_of
 from .reader import Reader
+from .training import Training
 
 _COMMIT = "(source commit)"
+_KEPT_BASELINES = 6
+_recent: WeakKeyDictionary[Reader, dict[tuple[str, str], Training]] = WeakKeyDictionary()
 
 
 def contrasts(reader: Reader, run: Row, profile: Profile, baselines: Sequence[Row]) -> list[Contrast]:
@@ -30,10 +34,19 @@ def contrasts(reader: Reader, run: Row, profile: Profile, baselines: Sequence[Ro
             shapes: Counter[str] = Counter(stream["shapes"])
             fit = [(likeness(shapes, Counter(twin["shapes"])), -abs(at - place)) for at, twin in streams]
             _, twin = streams[fit.index(max(fit))]
-            theirs.append((other, loading.load(reader.store, other["run_id"], twin, True)))
+            theirs.append((other, _baseline(reader, other["run_id"], twin)))
         own = [row for row in profile.findings if row["stream"] == stream["stream"]]
         found.append(Contrast(run, training, theirs, own))
     return found
+
+
+def _baseline(reader: Reader, run_id: str, stream: Row) -> Training:
+    """In a pass over an experiment, one run after another has the same baselines."""
+    recent, key = _recent.setdefault(reader, {}), (run_id, stream["stream"])
+    recent[key] = recent.pop(key) if key in recent else loading.load(reader.store, run_id, stream, True)
+    if len(recent) > _KEPT_BASELINES:
+        del recent[next(iter(recent))]
+    return recent[key]
 
 
 def judge(reader: Reader, run: Row, profile: Profile, baselines: Sequence[Row]) -> list[Row]:

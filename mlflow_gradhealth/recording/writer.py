@@ -17,7 +17,7 @@ from .observer import Observer
 from .spool import Spool
 from .worker import Worker
 
-SPOOL_SECONDS = 3.0
+SPOOL_SECONDS = 2.5
 FIRST_UPLOAD_SECONDS, LAST_UPLOAD_SECONDS = 10.0, 300.0
 MAX_QUEUED_ROWS = 200_000  # beyond this detail is dropped, and beyond twice as many, steps too
 _DETAIL = (PARAMETERS.name, ACTIVATIONS.name)

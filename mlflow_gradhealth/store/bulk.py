@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,15 +14,21 @@ _FEW = 100  # rows for which COPY does not pay
 
 
 def load(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
-    if not len(rows):
-        return
+    try:
+        if len(rows):
+            _load(connection, table, run_id, rows)
+    except connection.dialect.loaded_dbapi.Error as error:  # callers know only SQLAlchemy's errors
+        raise sa.exc.DBAPIError(None, None, error) from error
+
+
+def _load(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
     filled = {name: _storable(rows[name]) for name in rows.column_names if rows[name].null_count < len(rows)}
     rows = pa.table({"run_id": pa.repeat(run_id, len(rows)), **filled})
     columns = ", ".join(f'"{name}"' for name in rows.column_names)
     if connection.dialect.name == "sqlite":
         statement = f"INSERT OR IGNORE INTO {table} ({columns}) VALUES ({', '.join('?' * rows.num_columns)})"
-        for part in _slices(rows):
-            connection.exec_driver_sql(statement, list(zip(*map(_for_sqlite, part.columns), strict=True)))
+        for part in _slices(rows):  # the driver's own cursor, since SQLAlchemy wants every row as a tuple in a list
+            connection.connection.cursor().executemany(statement, _lazily(part))
     elif len(rows) <= _FEW:
         marks = ", ".join(["%s"] * rows.num_columns)
         values = list(zip(*(column.to_pylist() for column in rows.columns), strict=True))
@@ -39,6 +46,10 @@ def _storable(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _slices(rows: pa.Table) -> Iterator[pa.Table]:
     return (rows.slice(start, _SLICE) for start in range(0, len(rows), _SLICE))
+
+
+def _lazily(rows: pa.Table) -> Any:
+    return zip(*map(_for_sqlite, rows.columns), strict=True)
 
 
 def _for_sqlite(column: pa.ChunkedArray) -> list:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .. import chunks
+from ..analytics import experiment
 from ..analytics.description import FINDING_TAG, STATUS_TAG
 from ..analytics.findings import CRITICAL, UNKNOWN, WARNING
 from ..analytics.reader import Progress, Reader
@@ -36,6 +37,7 @@ class Sync:
         if self._reader.offline:
             raise Unreachable(f"The tracking server {redact(server.uri)} does not answer.")
         self.store = self._reader.store
+        self._whole_experiments: list[str] = []
 
     def run(
         self,
@@ -64,8 +66,16 @@ class Sync:
             with self._alone(f"Run {run['run_id']}"):
                 if run["run_id"] in recorded or self._has_chunks(run):
                     self._judge(run)
+        if not (since or run_ids) and until == math.inf:
+            self._whole_experiments = sorted({run["experiment_id"] for run in runs.values() if run["steps"]})
         self._result.problems[:0] = self._reader.notes
         return self._result
+
+    def prepare_scans(self) -> None:
+        """Work out the comparisons that `scan` will want of the experiments that `run` went through in full."""
+        for experiment_id in self._whole_experiments:
+            with self._alone(f"Experiment {experiment_id}"):
+                experiment.verdicts(Reader(self._server), experiment_id)
 
     def _all_experiments(self) -> list[str]:
         live, stored = self._server.experiment_ids(), self.store.runs_where(deleted=False)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from mlflow_gradhealth import GradHealthError, compare, diagnose, scan
+from mlflow_gradhealth.analytics import regression
 from tests.support import gradhealth, mlp, record, train
 
 
@@ -141,6 +142,14 @@ def test_scan_judges_a_sweep_alike_in_any_order_and_names_registered_versions(wo
     said = gradhealth("scan", "down").stdout
     assert "Registered from this run: models:/digits/1" in said
     assert "Healthy runs had peak learning rates of 0.007, 0.01." in said
+
+
+def test_a_scan_after_a_sync_works_out_no_comparison(monkeypatch):
+    mlflow.set_experiment("synced")
+    run(lr=1e-4), run(lr=0.01)
+    assert gradhealth("sync").exit_code == 0
+    monkeypatch.delattr(regression, "judge")
+    assert scan("synced")["finding"].tolist() == ["lr-regression", None]
 
 
 def test_the_gate_and_what_compare_shows():

@@ -24,7 +24,7 @@ def test_a_killed_trainers_spool_has_all_but_its_last_moments(workspace, trainer
     process.told("spooled")
     process.signal(number)
     process.ends(-number)
-    assert writer.SPOOL_SECONDS <= 3  # what is lost is a pause of the writer's, and one round
+    assert writer.SPOOL_SECONDS <= 2.5  # what is lost is a pause of the writer's, and one round
     run_id = only_run().info.run_id
     assert list(workspace.glob("volume/*/*/*.segment"))
 
