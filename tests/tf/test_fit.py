@@ -208,6 +208,19 @@ def test_norms_before_and_after_clipping(clipping):
     assert list(gh.history(run_id)["clipped_grad_norm"]) == pytest.approx(moved, rel=1e-3)
 
 
+def test_clipping_sparse_gradients_by_their_global_norm_keeps_every_bit():
+    def training():
+        keras.utils.set_random_seed(0)
+        layers, rng = keras.layers, np.random.default_rng(0)
+        stack = [layers.Embedding(20, 16), layers.LayerNormalization(), layers.Dense(32, "tanh"), layers.Dense(16)]
+        model = keras.Sequential([*stack, layers.Flatten(), layers.Dense(4)])
+        model.compile(keras.optimizers.SGD(0.1, global_clipnorm=0.5), cross_entropy(), jit_compile=False)
+        model.fit(rng.integers(20, size=(480, 6)), rng.integers(4, size=480), 16, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    assert gh.history(same_with_and_without(training))["clipped_grad_norm"].max() == pytest.approx(0.5, rel=0.2)
+
+
 def test_rate_follows_schedules_and_callbacks():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
     run_id = same_with_and_without(lambda: fit(mlp(), keras.optimizers.SGD(schedule), 4))

@@ -89,7 +89,9 @@ class Site:
             parts = [g[:2] if isinstance(g, Rows) else [g] for g in found.gradients if g is not None]
             return [found.vector, *(tensor for part in parts for tensor in part)]
 
-        self.summary = traced_apart(summarize, [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.tapped])
+        # Inlined, its operations would be merged with equal ones of the step, which Grappler then rewrites differently.
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.tapped]
+        self.summary = traced_apart(summarize, specs, _noinline=True)
         known = {id(outer): inner for outer, inner in graph.captures}
         with graph.as_default():
             captured = self.summary.captured_inputs
@@ -152,13 +154,14 @@ def safe_to_read(tensor: Any, flow: Flow) -> bool:
     return bool(users) and (tensor.op.type in ("Relu", "Tanh", "Sigmoid", "Softmax") or _MERGING.isdisjoint(users))
 
 
-def traced_apart(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
+def traced_apart(function: Callable[..., Any], specs: Sequence[Any], **attributes: bool) -> Any:
     """Trace on a new thread, which is inside none of the user's graphs, tapes, scopes and strategies."""
     outcome: list[Any] = []
 
     def trace() -> None:
         try:
-            outcome.append(tf.function(function, autograph=False).get_concrete_function(*specs))
+            traced = tf.function(function, autograph=False, experimental_attributes=attributes or None)
+            outcome.append(traced.get_concrete_function(*specs))
         except Exception as error:
             outcome.append(error)
 
