@@ -218,7 +218,8 @@ def test_clipping_sparse_gradients_by_their_global_norm_keeps_every_bit():
         model.fit(rng.integers(20, size=(480, 6)), rng.integers(4, size=480), 16, shuffle=False, verbose=0)
         return model.get_weights()
 
-    assert gh.history(same_with_and_without(training))["clipped_grad_norm"].max() == pytest.approx(0.5, rel=0.2)
+    steps = gh.history(same_with_and_without(training))
+    assert (steps["clipped_grad_norm"] < steps["grad_norm"]).all()
 
 
 def test_rate_follows_schedules_and_callbacks():

@@ -34,6 +34,32 @@ def gradients_of(model, x, y):
     return loss, tape.gradient(loss, model.trainable_variables)
 
 
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_step_that_returns_nothing_keeps_every_bit(xla):
+    def training():
+        keras.utils.set_random_seed(0)
+        layers, rng, optimizer = keras.layers, np.random.default_rng(0), keras.optimizers.Adam(0.01)
+        x = layers.Dense(16)(given := keras.Input((6, 16)))
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 8)(x, x))
+        model = keras.Model(given, layers.Dense(4, kernel_regularizer="l2")(layers.Flatten()(x)))
+        optimizer.build(model.trainable_variables)
+
+        @tf.function(jit_compile=xla)
+        def step(x, y):
+            gradients, _ = tf.clip_by_global_norm(gradients_of(model, x, y)[1], 0.5)
+            optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+
+        for _ in range(10):
+            step(rng.normal(size=(16, 6, 16)).astype("float32"), rng.integers(4, size=16))
+        return model.get_weights()
+
+    run_id = same_with_and_without(training)
+    steps = gh.history(run_id)
+    assert list(steps["clipped_grad_norm"]) == pytest.approx([0.5] * 10)
+    assert list(steps["loss"].isna()) == [xla] * 10
+    assert any("the loss of an XLA-compiled step" in note for note in gh.diagnose(run_id).attrs["notes"]) == xla
+
+
 @pytest.mark.parametrize("way", ["eager", "function", "xla", "concrete", "graph loop", "inner function", "split"])
 def test_tape_loop(way):
     def training():

@@ -2,7 +2,7 @@
 
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +16,7 @@ XLA = "_XlaMustCompile"
 # Stateful operations that change nothing, and those that are as harmless as the functions that they call.
 _READING = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "LookupTableFindV2", "Assert"}
 _CALLING = {"StatefulPartitionedCall", "While", "If", "Case"}
+_BY_SHAPE = {"Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike"}
 
 
 class Library:
@@ -99,6 +100,23 @@ def lift(definition: Any, callee: str, replacement: str, added: Sequence[Any]) -
     return result
 
 
+def deposit(definition: Any) -> Any:
+    """A copy with no outputs. It leaves them, packed, in a variable that is its new last argument."""
+    result = copy(definition, {})
+    outputs = list(definition.signature.output_arg)
+    result.signature.ClearField("output_arg")
+    result.ClearField("ret")
+    box = result.signature.input_arg.add(name="gradhealth_box", type=tf.resource.as_datatype_enum)
+    pack = result.node_def.add(name="gradhealth_pack", op="OptionalFromValue")
+    pack.input.extend(definition.ret[output.name] for output in outputs)
+    pack.attr["Toutput_types"].list.type.extend(output.type for output in outputs)
+    put = result.node_def.add(name="gradhealth_put", op="AssignVariableOp", input=[box.name, f"{pack.name}:optional:0"])
+    put.attr["dtype"].type = tf.variant.as_datatype_enum
+    result.signature.control_output.append(put.name)
+    result.signature.is_stateful, result.control_ret[put.name] = True, put.name
+    return result
+
+
 class Source:
     """A definition, with the graph that it was made from."""
 
@@ -125,14 +143,26 @@ class Source:
             index -= count
         raise ValueError(f"{tensor.name} is no result of {node.name}")
 
-    def with_summaries(self, sites: Sequence[Site]) -> Any:
-        """A copy that also returns the results of each site's summary."""
+    def unused(self, tensors: Sequence[Any]) -> set[int]:
+        """The ids of those that the function never computes, since no result and no effect depends on their values."""
+        needed = {tensor.op for tensor in self.graph.outputs}
+        needed |= {op for op in self._nodes if op._is_stateful and op.type not in _READING}
+        stack = list(needed)
+        while stack:
+            if (op := stack.pop()).type not in _BY_SHAPE:
+                more = {tensor.op for tensor in op.inputs} - needed
+                needed |= more
+                stack += more
+        return {id(tensor) for tensor in tensors if tensor.op not in needed}
+
+    def with_summaries(self, sites: Sequence[Site], unread: Collection[int] = ()) -> Any:
+        """A copy that also returns the results of each site's summary, which gets zeros for the `unread` tensors."""
         result = copy(self.definition, {})
         nodes = {node.name: node for node in result.node_def}
         for number, site in enumerate(sites):
             given = [*site.tapped, *site.handles]
-            call = result.node_def.add(name=f"gradhealth_summary_{number}", op="StatefulPartitionedCall")
-            call.input.extend(map(self.name, given))
+            names = [_add_zeros(result, tensor) if id(tensor) in unread else self.name(tensor) for tensor in given]
+            call = result.node_def.add(name=f"gradhealth_summary_{number}", op="StatefulPartitionedCall", input=names)
             call.attr["f"].func.name = site.summary.name
             call.attr["Tin"].list.type.extend(tensor.dtype.as_datatype_enum for tensor in given)
             call.attr["Tout"].list.type.extend(tensor.dtype.as_datatype_enum for tensor in site.summary.outputs)
@@ -230,6 +260,14 @@ def _add_output(definition: Any, tensor_name: str, dtype: Any) -> None:
     name = f"gradhealth_{len(definition.signature.output_arg)}"
     definition.signature.output_arg.add(name=name, type=dtype.as_datatype_enum)
     definition.ret[name] = tensor_name
+
+
+def _add_zeros(definition: Any, like: Any) -> str:
+    node = definition.node_def.add(name=f"gradhealth_zeros_{len(definition.node_def)}", op="Const")
+    node.attr["dtype"].type = like.dtype.as_datatype_enum
+    shape = [1 if size is None else size for size in like.shape] if like.shape.rank is not None else []
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0, like.dtype, shape))
+    return f"{node.name}:output:0"
 
 
 def _add_size(definition: Any, tensor_name: str, dtype: Any) -> str:

@@ -64,16 +64,23 @@ class Site:
     def first(self) -> Traced | None:
         return self.passes[0] if self.passes else None
 
+    @property
+    def losses(self) -> list[Any]:
+        return list({id(loss): loss for one in self.passes for loss in one.losses}.values())
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [tensor for one in self.passes for tensor in one.outputs]
+
     def prepare(self, graph: Any) -> None:
         """Trace the summary. The graph must still be open if the optimizer has variables."""
         optimizer, passes = self.optimizer and self.optimizer(), self.passes
-        losses = list({id(loss): loss for one in passes for loss in one.losses}.values())
         clipped = len(passes) == 1 and passes[0].clipped and passes[0].gradients.keys() >= set(self.keys)
         taps = Taps(
             self.replicas,
-            losses,
+            self.losses,
             [tensor for one in passes for tensor in one.inputs],
-            [tensor for one in passes for tensor in one.outputs],
+            self.outputs,
             [passes[0].gradients[key] for key in self.keys] if clipped else [],
         )
         flat = tf.nest.flatten(taps, expand_composites=True)

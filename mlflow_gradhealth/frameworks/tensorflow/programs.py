@@ -29,6 +29,11 @@ class Program:
         self._outputs = function.function_type.flat_outputs
         name = function.name.decode()
         definition, self._stations = self._edited(name, False)
+        # Grappler optimises a function less if it has no outputs, so our copy of such a one must have none either.
+        self._boxed: list[int] = []
+        if self._stations and not self._outputs and not definitions.compiled(definition):
+            self._boxed = [output.type for output in definition.signature.output_arg]
+            definition = definitions.deposit(definition)
         self._name = self._library.add(definition).encode() if definition else None
         self._count = len(self._outputs) + sum(station.results for station in self._stations)
 
@@ -49,7 +54,12 @@ class Program:
         if not (sites := notes_of(graph).all_sites(graph) if graph else []):
             return edited, stations
         source = Source(edited or definition, graph)
-        return source.with_summaries(sites), stations + [Station(site, source, self._library) for site in sites]
+        # XLA fuses a step differently if we make it compute a loss that it would otherwise leave out.
+        unread = (
+            source.unused([tensor for site in sites for tensor in (*site.losses, *site.outputs)]) if compiled else set()
+        )
+        stations += [Station(site, source, self._library, unread) for site in sites]
+        return source.with_summaries(sites, unread), stations
 
     def _lifted(self, definition: Any) -> tuple[Any, list[Station]]:
         """Compiled code cannot call back, but a plain call of an inner function can pass its numbers on."""
@@ -104,7 +114,7 @@ class Program:
 
     def _execute(self, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
         try:
-            outputs = context.context().call_function(self._name, list(arguments), self._count) or []
+            outputs = self._call(list(arguments))
         except Exception as error:
             # As TensorFlow does: say which line of the user's code made the operation that failed.
             alias = SimpleNamespace(name=self._name, children=function.children)
@@ -115,6 +125,14 @@ class Program:
             if handle_data := kind.dtype._handle_data:
                 handle_data_util.set_handle_data(output, handle_data.shape_inference)
         return outputs
+
+    def _call(self, arguments: list[Any]) -> Sequence[Any]:
+        if not self._boxed:
+            return context.context().call_function(self._name, arguments, self._count) or []
+        box = tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=context.anonymous_name())
+        context.context().call_function(self._name, [*arguments, box], 0)
+        packed, shapes = tf.raw_ops.ReadVariableOp(resource=box, dtype=tf.variant), [None] * len(self._boxed)
+        return list(tf.raw_ops.OptionalGetValue(optional=packed, output_types=self._boxed, output_shapes=shapes))
 
 
 def noted_graphs(function: Any) -> dict[str, Any]:

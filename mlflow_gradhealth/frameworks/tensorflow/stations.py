@@ -1,7 +1,7 @@
 """Records the steps that one update in a traced function makes."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,9 +38,11 @@ class Visit:
 
 
 class Station:
-    def __init__(self, site: Site, source: Source, library: Library) -> None:
+    def __init__(self, site: Site, source: Source, library: Library, unread: Collection[int] = ()) -> None:
         self.site, self._source, self._library = site, source, library
         self.results = len(site.summary.outputs)
+        self._no_loss = any(id(tensor) in unread for tensor in site.losses)
+        self._no_output = any(id(tensor) in unread for tensor in site.outputs)
         self.lifted = False  # its numbers come through a caller, so its own arguments are not at hand
         self._known: weakref.ref[Trainee] | None = None
         self._forward: tuple[str | None, list[Any]] | None = None
@@ -124,6 +126,8 @@ class Station:
         elif not site.passes:
             look = loop.take_passes(site.keys, numbers)
             numbers.passes = 0 if site.constant else numbers.passes
+        if self._no_loss and step.stream:
+            step.stream.unseen("the loss of an XLA-compiled step that does not return it")
         if site.repeated and step.stream:
             step.stream.unseen("weights between the updates that one call of a tf.function makes outside a loop")
         visit.trainee.finish(step, numbers, partial(site.gradients, results), look, updated=not site.repeated)
@@ -134,6 +138,8 @@ class Station:
         vector = vector if isinstance(vector, np.ndarray) else vector._numpy()
         numbers = summary.read(optimizer, vector, site.names, site.present, gradients)
         numbers.passes = sum(one.replica == 0 for one in site.passes) or None
+        numbers.loss = None if self._no_loss else numbers.loss
+        numbers.output_non_finite = None if self._no_output else numbers.output_non_finite
         return numbers
 
     def _inquire(self, step: Step, numbers: Numbers, arguments: Sequence[Any] | None) -> list[Sighting]:
