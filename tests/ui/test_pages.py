@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import uuid
 
 import mlflow
 import pytest
@@ -88,7 +89,7 @@ def test_names_stay_text_and_odd_values_show(site, runs, page):
 def test_the_table_sorts_filters_and_pages_and_drops_deleted_runs(site, connect, page):
     connect(site)
     client = mlflow.MlflowClient()
-    experiment = client.create_experiment("many")
+    experiment = client.create_experiment(f"many-{uuid.uuid4().hex}")  # a rerun shares the server
     page.goto(f"{site}/gradhealth/experiment?experiment_id={experiment}")
     expect(page.get_by_text("mlflow_gradhealth.autolog()")).to_be_visible()
 
@@ -102,6 +103,9 @@ def test_the_table_sorts_filters_and_pages_and_drops_deleted_runs(site, connect,
     expect(names).to_have_text(["run-26", "run-27"])
     page.get_by_label("Filter runs").fill("N-7")
     expect(names).to_have_text(["run-7"])
+    page.set_viewport_size({"width": 500, "height": 800})
+    assert names.get_by_role("link").evaluate("link => link.getClientRects().length") == 1
+    assert names.bounding_box()["width"] > 100
     page.get_by_role("combobox", name="Status").select_option("Flagged")
     expect(page.get_by_text("No run matches")).to_be_visible()
 
