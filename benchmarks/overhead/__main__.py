@@ -16,6 +16,8 @@ from .tools import KERAS_TOOLS, TORCH_TOOLS
 ROOT = Path(__file__).parents[2]
 # Steps in a block, which takes about a third of a second.
 MODELS = {"transformer": 3, "cnn": 9, "mlp": 450, "keras-transformer": 3, "keras-cnn": 6, "keras-mlp": 200}
+# Whether glibc hands freed tensors back to the system at each step differs by process, and moves a time by 15%.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 class Worker:
@@ -23,7 +25,7 @@ class Worker:
         self._process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.worker", model, tool, device],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": folder},
+            env=os.environ | KEEP_MEMORY | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": folder},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=open(Path(folder, "log"), "w"),  # noqa: SIM115
