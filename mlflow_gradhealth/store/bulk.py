@@ -1,4 +1,4 @@
-"""Puts a chunk's rows into a table, as fast as each database allows. A row whose key is there already is skipped."""
+"""Moves many rows between Arrow and a table, as fast as each database allows."""
 
 import io
 from collections.abc import Iterator
@@ -9,11 +9,30 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import sqlalchemy as sa
 
-_SLICE = 20_000  # rows that are Python objects, or text, at one time
+_SLICE = 2_000  # rows that are Python objects, or text, at one time
 _FEW = 100  # rows for which COPY does not pay
 
 
+def fetch(connection: sa.Connection, query: sa.Select, schema: pa.Schema) -> pa.Table:
+    fields = list(schema)
+    if connection.dialect.name == "sqlite":  # which has no booleans
+        fields = [field.with_type(pa.int8()) if pa.types.is_boolean(field.type) else field for field in fields]
+    else:
+        sa.event.listen(connection, "before_cursor_execute", _in_binary, once=True)
+    cursor = connection.execute(query).cursor  # SQLAlchemy's row objects would double the time
+    parts = [pa.array(rows, pa.struct(fields)) for rows in iter(lambda: cursor.fetchmany(_SLICE), [])]
+    return pa.Table.from_batches(map(pa.RecordBatch.from_struct_array, parts), pa.schema(fields)).cast(schema)
+
+
+def _in_binary(_: sa.Connection, cursor: Any, *statement: Any) -> None:
+    """Numbers as text take half as long again, and a server's `extra_float_digits` can round them."""
+    from psycopg.pq import Format
+
+    cursor.format = Format.BINARY
+
+
 def load(connection: sa.Connection, table: str, run_id: str, rows: pa.Table) -> None:
+    """A row whose key is there already is skipped."""
     try:
         if len(rows):
             _load(connection, table, run_id, rows)

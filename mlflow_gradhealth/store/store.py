@@ -3,13 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from ..chunks import Tables
+from ..chunks import SCHEMAS, Tables
 from ..records import STREAMS, Record, Row
 from . import bulk
 from .locks import writing
@@ -106,20 +105,9 @@ class Store:
             query = query.where(table.c.step.in_(sa.bindparam("steps", [*map(int, steps)], literal_execute=True)))
         if layers is not None:
             query = query.where(table.c.layer.in_(list(layers)))
+        schema = pa.schema([SCHEMAS[record.name].field(name) for name in names])
         with self.engine.connect() as connection:
-            rows = connection.execute(query).cursor.fetchall()  # SQLAlchemy's row objects would double the time
-        types = {field.name: field.type for field in record.fields}
-        values = zip(*rows, strict=True) if rows else [()] * len(names)
-        return pd.DataFrame({name: _series(types[name], column) for name, column in zip(names, values, strict=True)})
-
-
-def _series(kind: type, values: Sequence[Any]) -> Any:
-    if kind is str:
-        return pa.array(values, pa.string()).to_pandas()
-    numbers = np.array(values, dtype=float)
-    if kind is float or not np.isnan(numbers).any():
-        return numbers if kind is float else np.array(values, dtype=np.int64 if kind is int else bool)
-    return numbers if kind is int else np.array([None if v is None else bool(v) for v in values], dtype=object)
+            return bulk.fetch(connection, query, schema).to_pandas(use_threads=False)
 
 
 def _storable(row: Row) -> Row:

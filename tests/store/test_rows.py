@@ -35,6 +35,20 @@ def test_every_value_survives(store, count):
         assert store.rows(RECORDS[name], ["run"]) == wanted
 
 
+def test_every_value_comes_back_in_a_frame(store):
+    chance, kinds = random.Random(0), AWKWARD | {int: [None, 0, -1, 2**53]}
+    rows = [{field.name: chance.choice(kinds[field.type]) for field in STEPS.fields} for _ in range(4500)]
+    rows = [row | {"stream": "s", "step": step, "detail": step % 2 == 0} for step, row in enumerate(rows)]
+    store.ingest("run", "chunk", tables(step=rows))
+    if store.engine.dialect.name == "postgresql":
+        sa.event.listen(store.engine, "engine_connect", lambda c: c.exec_driver_sql("SET extra_float_digits = 0"))
+    frame = store.frame(STEPS, "run").sort_values("step")
+    found = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    assert found == [{column: expected(value) for column, value in row.items()} for row in rows]
+    for some in (frame, store.frame(STEPS, "none")):
+        assert some.dtypes[["step", "loss", "detail"]].tolist() == ["int64", "float64", "bool"]
+
+
 @pytest.mark.parametrize("count", [40, 400], ids=["inserted", "copied"])
 def test_a_row_that_comes_twice_is_kept_once(store, count):
     def steps(numbers, loss):
