@@ -75,7 +75,7 @@ def _named(reader: Reader, run: Row, profile: Profile, given: Sequence[str]) -> 
             return _named(reader, run, profile, profile.options["baseline"])
         except GradHealthError as error:
             return Choice(reason=f"the baseline given to autolog() cannot be used. {error}".rstrip("."))
-    tagged = [other for other in reader.runs(run["experiment_id"]) if other["is_baseline"]]
+    tagged = reader.tagged(run["experiment_id"])
     if run["is_baseline"]:
         return Choice(reason="this run is itself tagged as a baseline")
     usable = [other for other in tagged if same_architecture(profile, profile_of(reader, reader.filled(other)))]

@@ -33,6 +33,7 @@ class Reader:
         self.server, self.offline, self._syncing = server or Server(), False, syncing
         self.notes: list[str] = []  # what a person should know about the answers
         self._listed: dict[str, list[Row]] = {}
+        self._tagged: dict[str, list[Row]] = {}
         self._described: dict[str, Row] = {}
         self._filled: set[str] = set()
         self._experiments: dict[str, Any] = {}
@@ -91,6 +92,12 @@ class Reader:
                 self.store.update_runs([{"run_id": run_id, "deleted": True} for run_id in stored if run_id not in live])
             self._listed[experiment_id] = sorted(rows, key=lambda row: (row["start_time"], row["run_id"]))
         return self._listed[experiment_id]
+
+    def tagged(self, experiment_id: str) -> list[Row]:
+        """Those of its `runs` that are tagged as baselines. Kept, because a scan asks once for each run."""
+        if experiment_id not in self._tagged:
+            self._tagged[experiment_id] = [row for row in self.runs(experiment_id) if row["is_baseline"]]
+        return self._tagged[experiment_id]
 
     def filled(self, row: Row, by_id: bool = False) -> Row:
         """Fetch the chunks that the store lacks, and update `row`. One that `gc` aged out returns only `by_id`."""

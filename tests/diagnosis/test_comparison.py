@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from mlflow_gradhealth import GradHealthError, compare, diagnose, scan
 from mlflow_gradhealth.analytics import regression
+from mlflow_gradhealth.analytics.reader import Reader
 from tests.support import gradhealth, mlp, record, train
 
 
@@ -150,6 +151,18 @@ def test_a_scan_after_a_sync_works_out_no_comparison(monkeypatch):
     assert gradhealth("sync").exit_code == 0
     monkeypatch.delattr(regression, "judge")
     assert scan("synced")["finding"].tolist() == ["lr-regression", None]
+
+
+def test_a_scan_goes_through_the_list_of_runs_no_more_often_as_it_grows(monkeypatch):
+    mlflow.set_experiment("growing")
+    listed, asked, passes = Reader.runs, [], []
+    monkeypatch.setattr(Reader, "runs", lambda *args: asked.append(args) or listed(*args))
+    for size in (2, 4):
+        run(steps=25), run(steps=25)
+        asked.clear()
+        assert len(scan("growing")) == size
+        passes.append(len(asked))
+    assert passes[0] == passes[1]
 
 
 def test_the_gate_and_what_compare_shows():
