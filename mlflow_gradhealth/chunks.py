@@ -14,14 +14,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from .errors import GradHealthError, redact
-from .records import HISTOGRAM_BINS, RECORDS, SAVES, STREAMS, Event, Record, Row
+from .records import FILES, HISTOGRAM_BINS, RECORDS, SAVES, STREAMS, Event, Record, Row
 
 FORMAT = 1
 FOLDER = "gradhealth/chunks"
 MAX_BYTES = 256 * 2**20
 MAX_UNPACKED_BYTES = 512 * 2**20
 MAX_ROWS = 1_000_000
-LATEST_TAG = "mlflow.gradhealth.chunk"  # changes with every upload; MLflow's UI hides tags that begin so
+# Begins one tag for each writer, which names its latest chunk. MLflow's UI hides tags that begin with `mlflow.`.
+LATEST_TAG = "mlflow.gradhealth.chunk"
 
 Tables = dict[str, pa.Table]  # by record name
 
@@ -43,12 +44,17 @@ _REQUIRED = {
     "weight": ("layer", "shape"),
     "event": ("kind",),
     "save": ("time", "action", "fingerprint"),
+    "file": ("state", "path", "file"),
 }
 _HISTOGRAM = rf"^\[\d{{1,15}}(, ?\d{{1,15}}){{{HISTOGRAM_BINS - 1}}}\]$"
 _PATTERNS = {"shape": r"^(\d{1,15}(x\d{1,15})*)?$"} | {name: _HISTOGRAM for name in _COLUMNS if "histogram" in name}
 
 
 class BadChunk(GradHealthError):
+    pass
+
+
+class LaterFormat(BadChunk):
     pass
 
 
@@ -148,7 +154,7 @@ def _check_footer(metadata: pq.FileMetaData, name: str) -> list[str]:
     if not mark.isdigit():
         raise BadChunk(f"Chunk {name} was not written by mlflow-gradhealth.")
     if int(mark) > FORMAT:
-        raise BadChunk(
+        raise LaterFormat(
             f"Chunk {name} has format {int(mark)}, and this version reads up to {FORMAT}. Upgrade mlflow-gradhealth."
         )
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
@@ -190,7 +196,10 @@ def _check_values(tables: Tables) -> None:
             most = _MAX_TIME if name == "time" else _MAX_STEP
             within = pc.and_(pc.greater_equal(rows[name], 0), pc.less_equal(rows[name], most))
             _require(within, f"a {name} is out of range")
-        if kind != SAVES.name:  # a checkpoint may come from before the first step, or from another run
+        if kind not in (
+            SAVES.name,
+            FILES.name,
+        ):  # a checkpoint may be older than the first step
             _require(pc.is_in(rows["stream"], streams["stream"]), f"a row of {kind}s belongs to no stream")
     for text in streams["options"].to_pylist():
         options = json.loads(text)

@@ -89,6 +89,14 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("mlflow-gradhealth")
 
 
+def private_cache_dir() -> Path:
+    """The same, made if need be, and closed to other users: it holds what may lie behind a login."""
+    (folder := cache_dir()).mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
 def spool_dir() -> Path:
     return Path(os.environ.get("MLFLOW_GRADHEALTH_SPOOL_DIR") or cache_dir() / "spool").absolute()
 

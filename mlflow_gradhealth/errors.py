@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import re
+import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -13,6 +14,7 @@ R = TypeVar("R")
 logger = logging.getLogger("mlflow_gradhealth")
 swallowed: list[Exception] = []  # filled in strict mode only, so that tests see faults on our own threads
 _warned: set[str] = set()
+last_fault: tuple[str, float] = ("", 0.0)  # where, and when
 
 
 class GradHealthError(Exception):
@@ -32,11 +34,15 @@ class Unreachable(GradHealthError):
 
 
 def redact(text: object) -> str:
-    """The first line of `text`, without the passwords of any URI in it."""
+    """The first line of `text`, without the credentials of any URI in it."""
     text = getattr(text, "orig", None) or text  # SQLAlchemy wraps the driver's error, and adds the statement
-    line = next(iter(str(text).strip().splitlines()), "")
-    line = re.sub(r"(://[^/:@\s]*):\S*@", r"\1:***@", line)
-    return re.sub(r"(?i)\b(password|pwd|token|secret)=[^&\s]+", r"\1=***", line)
+    return without_secrets(next(iter(str(text).strip().splitlines()), ""))
+
+
+def without_secrets(text: str) -> str:
+    text = re.sub(r"(://[^/:@\s]*):\S*@", r"\1:***@", text)
+    text = re.sub(r"(?i)(https?://)[^/\s]*@", r"\1***@", text)  # a token may be given as the user's name
+    return re.sub(r"(?i)\b(password|pwd|token|secret)=[^&\s]+", r"\1=***", text)
 
 
 def warn_once(message: str, key: str | None = None) -> None:
@@ -52,6 +58,8 @@ def forget_warnings() -> None:
 
 
 def report_fault(where: str, error: Exception) -> None:
+    global last_fault
+    last_fault = (where, time.time())
     if os.environ.get("MLFLOW_GRADHEALTH_STRICT"):
         swallowed.append(error)
         raise error
@@ -63,7 +71,7 @@ def report_fault(where: str, error: Exception) -> None:
     )
 
 
-def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
+def guarded(function: Callable[P, R], where: str = "") -> Callable[P, R | None]:
     """Wrap code of ours that runs inside the user's training. It returns None if it failed."""
 
     @functools.wraps(function)
@@ -73,7 +81,7 @@ def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
         except TrainingStopped:
             raise
         except Exception as error:
-            report_fault(function.__qualname__, error)
+            report_fault(where or getattr(function, "__qualname__", "a hook"), error)
             return None
 
     return guard

@@ -1,16 +1,40 @@
-"""Patches on other libraries, kept in one list so that all of them can be removed."""
+"""The only way in which our code gets into another library's. Whatever is given here runs behind a guard."""
 
 import functools
-import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+import wrapt
 
 from .errors import guarded, warn_once
 
+T = TypeVar("T")
+Function = Callable[..., Any]
+Around = Generator[Callable[[], Any] | None, Any, None]
+
+
+# Each way in takes a `shell`, which goes around the guarded hook, as to hide it from a compiler.
+
+
+def register(
+    add: Callable[..., T], callback: Function, *args: Any, shell: Function = lambda hook: hook, **kwargs: Any
+) -> T:
+    """Give `callback` to a library's own way of adding one, as in `register(node.register_hook, callback)`."""
+    return add(shell(guarded(callback)), *args, **kwargs)
+
+
+def _advance(steps: Around, result: Any) -> Any:
+    try:
+        return steps.send(result)
+    except StopIteration:
+        return None
+
 
 class Hooks:
+    """Patches, kept in one list so that all of them can be removed."""
+
     def __init__(self) -> None:
         self.active = True
         self._undo: list[Callable[[], object]] = []
@@ -18,15 +42,100 @@ class Hooks:
     def on_remove(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
 
-    def replace(self, owner: Any, name: str, build: Callable[[Any], Any], feature: str) -> None:
-        """Set `owner.name` to `build(original)`. If it is missing, `feature` turns off with a warning."""
+    def around(self, original: Function, hook: Callable[..., Around]) -> Function:
+        """`original`, with the generator `hook(original, *args, **kwargs)` around it.
+
+        The call is made where the hook yields, and its result is sent in. A hook may yield another call to make in its
+        place, whose errors count as the user's. If the hook fails, or ends without yielding, `original` still runs,
+        once.
+        """
+
+        where = f"the hook on {getattr(original, '__qualname__', original)}"
+        start, advance = guarded(hook, where), guarded(_advance, where)
+        close = guarded(lambda steps: steps.close(), where)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self.active or (steps := start(original, *args, **kwargs)) is None:
+                return original(*args, **kwargs)
+            instead = advance(steps, None)
+            try:
+                result = instead() if instead else original(*args, **kwargs)
+            except BaseException:
+                close(steps)
+                raise
+            advance(steps, result)
+            return result
+
+        return wrapper
+
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        hook: Callable[..., Around],
+        feature: str,
+        shell: Callable[[Function, Function], Function] = lambda original, hooked: hooked,
+    ) -> None:
+        """Put `hook` around `owner.name`. `shell` may choose between the function with and without it."""
+        self._replace(owner, name, lambda original: shell(original, self.around(original, hook)), feature)
+
+    def after(self, owner: Any, name: str, notice: Function, feature: str) -> None:
+        """Call `notice(result, *args, **kwargs)` each time that `owner.name` returns."""
+        safe = guarded(notice)
+
+        def build(original: Function) -> Function:
+            @functools.wraps(original)
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                if self.active:
+                    safe(result, *args, **kwargs)
+                return result
+
+            return wrapper
+
+        self._replace(owner, name, build, feature)
+
+    def on_read(self, owner: type, name: str, notice: Function, shell: Function) -> None:
+        """Call `notice(value, instance)` when a plain attribute is read, of instances that exist already too."""
+        safe = guarded(notice)
+
+        def read(instance: Any) -> Any:
+            if name not in vars(instance):
+                raise AttributeError(name)
+            safe(value := vars(instance)[name], instance)
+            return value
+
+        def write(instance: Any, value: Any) -> None:
+            vars(instance)[name] = value
+
+        setattr(owner, name, property(shell(read), shell(write)))
+        self.on_remove(lambda: delattr(owner, name))
+
+    def when_imported(self, module: str, install: Callable[[ModuleType], object]) -> None:
+        """Run `install` now if `module` is loaded, else when the user imports it."""
+        register(wrapt.register_post_import_hook, lambda loaded: self.active and install(loaded), module)
+
+    def remove(self) -> None:
+        self.active = False
+        while self._undo:
+            self._undo.pop()()
+
+    def _replace(self, owner: Any, name: str, build: Callable[[Function], Function], feature: str) -> None:
+        """If `owner.name` is missing, `feature` turns off with a warning."""
         original = getattr(owner, name, None)
         if original is None:
             warn_once(f"{feature} is off: this version of {owner.__name__} has no {name}.")
             return
         inherited = name not in vars(owner)
         stored = inspect.getattr_static(owner, name, original)
-        replacement = build(original)
+        replacement: Any
+        if isinstance(stored, classmethod):
+            replacement = classmethod(build(stored.__func__))
+        elif isinstance(stored, property) and stored.fget:
+            replacement = stored.getter(build(stored.fget))
+        else:
+            replacement = build(original)
         setattr(owner, name, replacement)
 
         def undo() -> None:
@@ -38,44 +147,3 @@ class Hooks:
                 setattr(owner, name, stored)
 
         self.on_remove(undo)
-
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any], feature: str) -> None:
-        """Route calls of `owner.name` through `around(original, *args, **kwargs)`."""
-
-        def build(original: Any) -> Any:
-            @functools.wraps(original)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                if self.active:
-                    return around(original, *args, **kwargs)
-                return original(*args, **kwargs)
-
-            return wrapper
-
-        self.replace(owner, name, build, feature)
-
-    def after(self, owner: Any, name: str, notice: Callable[..., object], feature: str) -> None:
-        """Call `notice(result, *args, **kwargs)`, guarded, each time that `owner.name` returns."""
-        safe = guarded(notice)
-
-        def around(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            safe(result, *args, **kwargs)
-            return result
-
-        self.wrap(owner, name, around, feature)
-
-    def when_imported(self, module: str, install: Callable[[ModuleType], object]) -> None:
-        """Run `install` now if `module` is loaded, else when the user imports it."""
-
-        @guarded
-        def hook(loaded: ModuleType) -> None:
-            if self.active:
-                install(loaded)
-
-        import_hooks = importlib.import_module("mlflow.utils.import_hooks")
-        import_hooks.register_post_import_hook(hook, module, overwrite=False)
-
-    def remove(self) -> None:
-        self.active = False
-        while self._undo:
-            self._undo.pop()()

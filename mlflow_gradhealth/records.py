@@ -72,8 +72,10 @@ class Event(StrEnum):
     SQUASHED = "squashed"  # `operation` (softmax, sigmoid) feeds the loss `text`, which applies it again
     ONE_UNIT_SOFTMAX = "one-unit-softmax"
     RESET = "reset"  # the share `value` of the weights loaded from the checkpoint `text` is not in the model
+    CHANGED = "changed"  # the script changed the weights between saving them and this step
     UNSEEN = "unseen"  # `text` says what could not be recorded
     DROPPED = "dropped"  # `value` rows were lost, for the reason `text`
+    FAULT = "fault"  # an error of ours may have left gaps; `text` says where it was
     ENDED = "ended"
 
 
@@ -255,13 +257,16 @@ EVENTS = Record(
     ),
 )
 
+_CHECKPOINT = Field("checkpoint", str, "Shared by all rows about one checkpoint.")
+_SHA256 = Field("sha256", str, "Hash of the whole weights file. For a large one it comes later, in a `file` row.")
+
 SAVES = Record(
     "save",
     ("save",),
     (
         Field("save", str, "Identifies this row."),
         _STREAM,
-        Field("step", int, "Updates done when the checkpoint was written."),
+        Field("step", int, "Updates that its weights have had."),
         _TIME,
         Field("action", str, "`saved`, `loaded`, `uploaded` as `uri`, or `rescued` by `save_on_failure`."),
         Field("fingerprint", str, "Hash of the size and parts of the weights file."),
@@ -270,7 +275,25 @@ SAVES = Record(
         Field("path", str, "Absolute path of what a user loads: a file, a folder or a prefix."),
         Field("file", str, "Absolute path of the weights file."),
         Field("uri", str, "`runs:/…` or `models:/…`."),
+        _CHECKPOINT,
+        _SHA256,
+        Field("modified", int, "The weights file's modification time, in nanoseconds."),
+        Field("weights_time", float, "When the model had these weights: before `time`, if they were restored."),
+        Field("has_nan", bool, "One of the model's tensors in it holds NaN. Empty if that was not seen."),
     ),
 )
 
-RECORDS = {r.name: r for r in (STREAMS, STEPS, PARAMETERS, ACTIVATIONS, LAYERS, WEIGHTS, EVENTS, SAVES)}
+FILES = Record(
+    "file",
+    ("checkpoint", "time"),
+    (
+        _CHECKPOINT,
+        _TIME,
+        Field("state", str, "What the trainer found: the file is `present` at `path`, `overwritten` or `deleted`."),
+        _SHA256,
+        Field("path", str, "As for a save."),
+        Field("file", str, "Likewise."),
+    ),
+)
+
+RECORDS = {r.name: r for r in (STREAMS, STEPS, PARAMETERS, ACTIVATIONS, LAYERS, WEIGHTS, EVENTS, SAVES, FILES)}

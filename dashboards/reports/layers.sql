@@ -5,7 +5,10 @@ WITH faults AS (
     FROM gradhealth_runs r
     JOIN gradhealth_findings f ON f.run_id = r.run_id
     WHERE f.severity <> 'info' AND f.layer <> ''
-        AND r.last_time >= :since AND r.start_time < :until
+        AND r.start_time < :until AND (
+            r.last_time >= :since
+            OR r.run_id IN (SELECT run_id FROM gradhealth_origins WHERE changed_time > :changed_since)
+        )
         AND (:experiment IS NULL OR :experiment IN (r.experiment_name, r.experiment_id))
 ), ranked AS (
     SELECT experiment_name, layer, rule,

@@ -19,7 +19,10 @@ FROM gradhealth_runs r
 -- The factor lifts a rate that float32 holds as 0.0099999998 into the bin that was meant.
 LEFT JOIN bins b ON r.peak_lr * 1.000001 >= b.lr_from AND r.peak_lr * 1.000001 < b.lr_below
 WHERE r.status <> 'unknown'
-    AND r.last_time >= :since AND r.start_time < :until
+    AND r.start_time < :until AND (
+        r.last_time >= :since
+        OR r.run_id IN (SELECT run_id FROM gradhealth_origins WHERE changed_time > :changed_since)
+    )
     AND (:experiment IS NULL OR :experiment IN (r.experiment_name, r.experiment_id))
 GROUP BY r.experiment_name, b.lr_from, b.lr_below
 ORDER BY r.experiment_name, b.lr_from NULLS LAST

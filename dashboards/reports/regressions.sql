@@ -6,6 +6,9 @@ SELECT r.run_name, f.severity, f.rule, f.layer, f.step, r.experiment_name, r.pea
 FROM gradhealth_runs r
 JOIN gradhealth_findings f ON f.run_id = r.run_id
 WHERE f.rule IN ('lr-regression', 'init-regression', 'gradient-regression') AND f.severity <> 'info'
-    AND r.last_time >= :since AND r.start_time < :until
+    AND r.start_time < :until AND (
+        r.last_time >= :since
+        OR r.run_id IN (SELECT run_id FROM gradhealth_origins WHERE changed_time > :changed_since)
+    )
     AND (:experiment IS NULL OR :experiment IN (r.experiment_name, r.experiment_id))
 ORDER BY r.last_time DESC, r.run_id, f.position

@@ -3,7 +3,6 @@
 import atexit
 import multiprocessing
 import os
-import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from numbers import Integral
@@ -15,6 +14,7 @@ from ..config import SEVERITIES, Options, flag, ignored_rules, strings
 from ..errors import GradHealthError, OptionError, guarded
 from ..recording.session import Session
 from ..store import database
+from . import ending
 from .live import Live
 
 Names = str | Collection[str] | None
@@ -88,6 +88,7 @@ def autolog(
         if _session is None:
             _session = Session(options, Live)
             frameworks.install(_session)
+            ending.listen(_session.hooks)
             # Anew each time: handlers run last in, first out, and ours must come before those of MLflow.
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)
@@ -125,10 +126,7 @@ def _stop(status: str = "FINISHED") -> None:
 
 @guarded
 def _at_exit() -> None:
-    # An interactive session remembers errors that it went on from.
-    interactive = hasattr(sys, "ps1") or getattr(sys.modules.get("IPython"), "get_ipython", bool)()
-    error = None if interactive else getattr(sys, "last_value", None)
-    _stop("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED" if error else "FINISHED")
+    _stop(ending.of_script())
 
 
 def _main_thread_ended() -> None:
@@ -138,7 +136,7 @@ def _main_thread_ended() -> None:
         guarded(_session.end_all)()
         # A forked worker never runs `atexit`.
         if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
-            _session.runs.end_ours()
+            _session.runs.end_ours(ending.of_forked_worker())
 
 
 def _forked() -> None:

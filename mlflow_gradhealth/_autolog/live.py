@@ -3,11 +3,14 @@
 import threading
 import time
 from collections import deque
+from dataclasses import replace
 
 import pyarrow.compute as pc
 
 from ..analytics import baselines
-from ..analytics.findings import CRITICAL, INFO, as_frame
+from ..analytics.checkpoints import as_last_seen
+from ..analytics.description import STATUS_TAG
+from ..analytics.findings import CRITICAL, HEALTHY, INFO, UNKNOWN, as_frame
 from ..analytics.profile import summarise
 from ..analytics.reader import Reader
 from ..analytics.verdict import Verdict, assemble, verdict_of
@@ -67,9 +70,12 @@ class Live:
         try:
             if final:
                 reader = Reader(self._server, writer.store_uri)
-                self._verdict, self._final = verdict_of(reader, reader.run(self._run_id)), True
-                self._tag()
-                publishing.publish(reader, self._verdict)
+                verdict = verdict_of(reader, reader.run(self._run_id))
+                # We saw every row, also those that neither the store nor the server would take.
+                seen = self._review() if verdict.run["missing"] and not verdict.first else verdict
+                self._verdict, self._final = replace(seen, run=verdict.run) if seen.first else verdict, True
+                self._tag(final)
+                publishing.publish(reader, verdict)
             elif self._verdict and not self._prefetched:
                 self._prefetched = True  # so that the end of the run does not wait for the baselines' records
                 reader = Reader(self._server, writer.store_uri)
@@ -80,7 +86,7 @@ class Live:
             )
             if final and not self._final:
                 self._review()
-        self._tag()
+        self._tag(final)
 
     def between_steps(self) -> None:
         while self._news:
@@ -106,7 +112,7 @@ class Live:
 
     def _review(self) -> Verdict:
         with self._window_lock:
-            trainings, saves = self._window.trainings(), list(self._window.saves)
+            trainings, saves = self._window.trainings(), as_last_seen(self._window.saves, self._window.files)
         profile = summarise(trainings)
         self._verdict = assemble({"run_id": self._run_id}, profile, profile.findings, saves)
         return self._verdict
@@ -135,8 +141,11 @@ class Live:
         except Exception as error:
             warn_once(f"on_finding raised {type(error).__name__}: {redact(error)}. Training goes on.", key="on_finding")
 
-    def _tag(self) -> None:
-        if self._verdict and (tags := self._verdict.tags()) != self._tags:
+    def _tag(self, final: bool) -> None:
+        tags = self._verdict.tags() if self._verdict else {}
+        if tags.get(STATUS_TAG) == HEALTHY and not final:  # the tag would outlive a trainer that is killed
+            tags[STATUS_TAG] = UNKNOWN
+        if tags and tags != self._tags:
             try:
                 self._server.set_tags(self._run_id, tags)
                 self._tags = tags

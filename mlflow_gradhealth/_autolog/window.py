@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from .. import chunks
 from ..analytics import loading
 from ..analytics.training import Training
-from ..records import ACTIVATIONS, EVENTS, LAYERS, PARAMETERS, SAVES, STEPS, STREAMS, WEIGHTS, Event, Record, Row
+from ..records import ACTIVATIONS, EVENTS, FILES, LAYERS, PARAMETERS, SAVES, STEPS, STREAMS, WEIGHTS, Event, Record, Row
 
 _MOST_STEPS, _HEAD, _TAIL = 6000, 500, 1500
 _MOST_EVENTS = 5000
@@ -18,13 +18,14 @@ _KEPT = (STEPS, PARAMETERS, ACTIVATIONS, LAYERS, WEIGHTS, EVENTS)
 class Window:
     def __init__(self) -> None:
         self.saves: list[Row] = []
+        self.files: list[Row] = []
         self._streams: list[Row] = []
         self._rows: dict[str, chunks.Tables] = {}  # by stream
 
     def add(self, tables: chunks.Tables) -> None:
         self._streams = loading.numbered(tables[STREAMS.name].to_pylist())
-        if SAVES.name in tables:
-            self.saves += tables[SAVES.name].to_pylist()
+        for record, rows in ((SAVES, self.saves), (FILES, self.files)):
+            rows += tables[record.name].to_pylist() if record.name in tables else []
         for stream in self._streams:
             key = stream["stream"]
             own = self._rows.setdefault(key, {r.name: _slim(r, chunks.SCHEMAS[r.name].empty_table()) for r in _KEPT})

@@ -14,6 +14,7 @@ from .findings import UNKNOWN
 from .loading import streams_of
 from .reader import Reader
 from .verdict import recorded, verdict_of
+from .wholeness import NO_END
 
 _KINDS = {"steps": STEPS, "parameters": PARAMETERS, "activations": ACTIVATIONS}
 _STREAM_COLUMNS = ["attempt", "model", "optimizer"]
@@ -37,7 +38,8 @@ def history(
         raise OptionError("layers applies to kind='parameters' and kind='activations' only.")
     patterns, wanted = strings("layers", layers), _steps(steps)
     reader = Reader()
-    recorded(reader, run_id)
+    if (run := recorded(reader, run_id, rows_needed=True))["missing"] not in (None, NO_END):
+        reader.note(f"The record of run {run_id} is not whole: {run['missing']}.")
     reader.warn()
     store, record = reader.store, _KINDS[kind]
     name, layout = ("parameter", WEIGHTS) if record is PARAMETERS else ("layer", LAYERS)
@@ -67,7 +69,7 @@ def diagnose(run_id: str) -> pd.DataFrame:
     reader = Reader()
     verdict = verdict_of(reader, recorded(reader, run_id))
     if verdict.status == UNKNOWN:
-        reader.note(f"Too little of run {run_id} was recorded to call it healthy.")
+        reader.note(f"The health of run {run_id} is unknown. {verdict.doubt}")
     reader.warn()
     return verdict.frame()
 

@@ -96,22 +96,22 @@ def _predecessors(reader: Reader, run: Row, profile: Profile) -> Choice:
     chosen: list[Row] = []
     for other in earlier[:_LOOK_BACK]:
         theirs = profile_of(reader, reader.filled(other))
-        if fit_to_serve(theirs) and same_architecture(profile, theirs):
+        if fit_to_serve(other, theirs) and same_architecture(profile, theirs):
             chosen.insert(0, other)
             if len(chosen) == HOW_MANY:
                 break
     return Choice(chosen, "the latest healthy runs before it") if chosen else Choice()
 
 
-def fit_to_serve(profile: Profile) -> bool:
-    return profile.clean and profile.steps >= _FEWEST_STEPS
+def fit_to_serve(run: Row, profile: Profile) -> bool:
+    return not run["missing"] and profile.clean and profile.steps >= _FEWEST_STEPS
 
 
 class Consensus:
     """Baselines for the runs of a whole experiment, whatever their order: the recipe that most healthy runs share."""
 
     def __init__(self, runs: Sequence[tuple[Row, Profile]]) -> None:
-        self._fit = [pair for pair in runs if pair[0]["run_state"] == "FINISHED" and fit_to_serve(pair[1])]
+        self._fit = [pair for pair in runs if pair[0]["run_state"] == "FINISHED" and fit_to_serve(*pair)]
         self._leaders: dict[frozenset, tuple[set[str], list[Row]]] = {}
 
     def choose(self, run: Row, profile: Profile) -> Choice:

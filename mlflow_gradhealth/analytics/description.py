@@ -12,7 +12,6 @@ STATUS_TAG, FINDING_TAG, BASELINE_TAG = "gradhealth.status", "gradhealth.finding
 _VALIDATION_LOSS = re.compile(
     r"(val|valid|validation|eval|dev)[_/. -]?loss(_epoch)?|loss[_/. -](val|valid|validation|eval)", re.I
 )
-_UPLOAD = "latest chunk"  # kept among `validation_keys`, where no metric has that name
 
 
 def is_baseline(run: Any) -> bool:
@@ -29,13 +28,14 @@ def end_time(run: Any) -> float | None:
 
 
 def validation_keys(row: Row) -> list[str]:
-    return [key for key in json.loads(row["validation_keys"]) if key != _UPLOAD]
+    return list(json.loads(row["validation_keys"]))
 
 
 def describe(run: Any, experiment_name: str, ui_base: str) -> Row:
     info, tags = run.info, run.data.tags
     latest = {key: repr(value) for key, value in run.data.metrics.items() if _VALIDATION_LOSS.fullmatch(key)}
-    latest[_UPLOAD] = tags.get(chunks.LATEST_TAG, "")
+    expected = sorted(name for key, name in tags.items() if key.startswith(chunks.LATEST_TAG))
+    recorded = expected or STATUS_TAG in tags or any(key.startswith("gradhealth/") for key in run.data.metrics)
     return {
         "run_id": info.run_id,
         "run_name": info.run_name,
@@ -52,4 +52,5 @@ def describe(run: Any, experiment_name: str, ui_base: str) -> Row:
         "params": json.dumps(run.data.params, sort_keys=True),
         "source_commit": tags.get("mlflow.source.git.commit"),
         "validation_keys": json.dumps(latest, sort_keys=True),
+        "expected_chunks": json.dumps(expected) if recorded else None,
     }

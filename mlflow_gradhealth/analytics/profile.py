@@ -12,7 +12,7 @@ import numpy as np
 
 from ..records import Event, Row
 from . import loading, rules
-from .findings import INFO, Finding
+from .findings import INFO, Finding, Harm
 from .reader import Reader
 from .training import Training
 
@@ -24,6 +24,7 @@ class Profile:
     findings: list[Row] = field(default_factory=list)  # of every attempt, each attempt's likeliest cause first
     streams: list[Row] = field(default_factory=list)  # rows of `STREAMS`, with a summary of each
     notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)  # what the trainer lost, or the rules could not judge
     enough: bool = False
     steps: int = 0
     peak_lr: float | None = None
@@ -49,7 +50,7 @@ class Profile:
 
     @property
     def clean(self) -> bool:
-        return self.enough and all(row["severity"] == INFO for row in self.latest_findings)
+        return self.enough and not self.gaps and all(row["severity"] == INFO for row in self.latest_findings)
 
 
 @cache
@@ -99,12 +100,14 @@ def summarise(trainings: Sequence[Training]) -> Profile:
     profile.peak_lr, profile.final_loss = _number(main.steps["lr"].max()), _number(main.final_loss)
     profile.recipe = _recipe(main)
     profile.notes = list(dict.fromkeys(note for training in latest for note in _notes(training)))
+    profile.gaps = list(dict.fromkeys(gap for training in latest for gap in _gaps(training)))
     return profile
 
 
 def finding_row(finding: Finding, training: Training) -> Row:
     steps, stream = training.steps, training.stream
-    before = max(int(np.searchsorted(steps["step"], finding.step)) - 1, 0)
+    # The time of the first update that counts against a checkpoint.
+    before = np.clip(np.searchsorted(steps["step"], finding.step) - (finding.harm == Harm.WEIGHTS), 0, len(steps) - 1)
     where = {name: stream[name] for name in ("stream", "attempt", "model", "optimizer")}
     return asdict(finding) | where | {"layers": [], "time": float(steps["time"].iloc[before])}
 
@@ -122,8 +125,13 @@ def _recipe(training: Training) -> str:
 
 
 def _notes(training: Training) -> list[str]:
-    notes = [f"Not recorded, so not judged: {event.text}." for event in training.events_of(Event.UNSEEN)]
+    return [f"Not recorded, so not judged: {event.text}." for event in training.events_of(Event.UNSEEN)]
+
+
+def _gaps(training: Training) -> list[str]:
     lost: dict[str, float] = {}
     for event in training.events_of(Event.DROPPED):
         lost[event.text] = lost.get(event.text, 0) + event.value
-    return notes + [f"{count:,.0f} rows were dropped: {reason}." for reason, count in lost.items()]
+    gaps = [f"{count:,.0f} rows were dropped: {reason}" for reason, count in lost.items()]
+    gaps += [f"recording met an internal error in {event.text}" for event in training.events_of(Event.FAULT)]
+    return gaps + [f"the rule {name} met an internal error" for name in training.failed_rules]

@@ -3,7 +3,8 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,19 @@ from .. import chunks
 from ..errors import GradHealthError, Unreachable, logger, redact
 from ..recording.delivery import deliver_abandoned, store_abandoned
 from ..recording.spool import Spool
-from ..records import EVENTS, STREAMS, Event, Row
+from ..records import STREAMS, Row
 from ..store import Store, open_store
 from ..store.tables import RUNS
 from ..tracking import links
-from ..tracking.server import Server
-from . import description
+from ..tracking.server import Gone, Server
+from . import description, wholeness
 
 Progress = Callable[[list[Row]], Iterable[Row]]  # wraps a list of runs, as `rich.progress.track` does
 
 _VALIDATION_POINTS = 400
 _CHUNK_NAME = re.compile(r"[\w .+=@()-]{1,200}")  # it becomes a file name here
-_SIGNS = ("end_time", "run_state", "validation_keys")  # a run that was whole is listed again when one changes
+# A run that was whole is listed again when one of these changes.
+_SIGNS = ("end_time", "run_state", "validation_keys", "expected_chunks")
 
 
 class Reader:
@@ -32,6 +34,8 @@ class Reader:
         """One that is `syncing` first sends what trainers on this machine left behind, and takes no run for whole."""
         self.server, self.offline, self._syncing = server or Server(), False, syncing
         self.notes: list[str] = []  # what a person should know about the answers
+        self.remarks: list[str] = []  # the same, where nothing has gone wrong
+        self.now = time.time()  # the time that a verdict is said to have changed at
         self._listed: dict[str, list[Row]] = {}
         self._tagged: dict[str, list[Row]] = {}
         self._described: dict[str, Row] = {}
@@ -46,10 +50,11 @@ class Reader:
         self.ui_base = links.ui_base(self.server.uri)
         if syncing and not self.offline:
             for trouble in deliver_abandoned(self.server):
-                self.note(trouble)
+                (self.remarks.append if trouble.expected else self.note)(trouble.message)
         self._spools: dict[str, list[Spool]] = {}
         for spool in Spool.on_disk(self.server.uri):
-            self._spools.setdefault(spool.address.run_id, []).append(spool)
+            if spool.address.origin == self.store.origin:
+                self._spools.setdefault(spool.address.run_id, []).append(spool)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -65,7 +70,7 @@ class Reader:
             raise GradHealthError(f"A run id must be a string, such as run.info.run_id, not {run_id!r:.80}.")
         if self.offline:
             self._read_spools(run_id)
-            return self._stored(run_id)
+            return self.filled(self._stored(run_id), by_id=True)
         row = self._described.get(run_id) or self._describe([self.server.run(run_id)])[0]
         return self.filled(row, by_id=True)
 
@@ -88,7 +93,7 @@ class Reader:
             else:
                 rows = self._describe(self.server.runs(experiment_id))
                 live = {row["run_id"] for row in rows}
-                stored = self.store.run_ids(experiment_id=experiment_id, deleted=False)
+                stored = self.store.own_ids(experiment_id=experiment_id, deleted=False)
                 self.store.update_runs([{"run_id": run_id, "deleted": True} for run_id in stored if run_id not in live])
             self._listed[experiment_id] = sorted(rows, key=lambda row: (row["start_time"], row["run_id"]))
         return self._listed[experiment_id]
@@ -98,6 +103,18 @@ class Reader:
         if experiment_id not in self._tagged:
             self._tagged[experiment_id] = [row for row in self.runs(experiment_id) if row["is_baseline"]]
         return self._tagged[experiment_id]
+
+    def settle_origins(self) -> None:
+        """Ask about the runs of an older store, which did not keep where they came from."""
+        for run_id in self.store.ids_without_origin():
+            try:
+                self._describe([self.server.run(run_id)])
+            except Gone:
+                self.store.note_origin([run_id], found=False)
+            except Unreachable:
+                raise
+            except GradHealthError:
+                continue  # it may only be hidden from this user
 
     def filled(self, row: Row, by_id: bool = False) -> Row:
         """Fetch the chunks that the store lacks, and update `row`. One that `gc` aged out returns only `by_id`."""
@@ -117,11 +134,14 @@ class Reader:
                 self.note(f"Run {run_id} cannot be brought up to date. {redact(error)}")  # the others can
         if changed:
             row.update(self.store.rows(RUNS, [run_id])[0])
+        if self.offline:  # a chunk that could not be read is known of only from the last time
+            row["missing"] = row["missing"] or self._missing(row)
         return row
 
     def _stored(self, run_id: str) -> Row:
-        if not (stored := self.store.rows(RUNS, [run_id])):
-            if not (streams := self.store.rows(STREAMS, [run_id])):
+        ours = [] if self.store.is_of_another(run_id) else [run_id]
+        if not (stored := self.store.rows(RUNS, ours)):
+            if not (streams := self.store.rows(STREAMS, ours)):
                 raise Unreachable(f"{redact(self.server.uri)} does not answer, and the side store has no run {run_id}.")
             # Its trainer wrote the rows, and the server was never asked about it.
             blank = {"deleted": False, "is_baseline": False, "params": "{}", "validation": "{}"}
@@ -138,27 +158,38 @@ class Reader:
                     self.note(
                         f"Part of the record of run {run_id} is on this machine only. `gradhealth sync` sends it."
                     )
-            except OSError as error:
+            except (OSError, chunks.LaterFormat) as error:
                 self.note(f"The rows of run {run_id} in {spool.folder} cannot be read: {redact(error)}")
         return bool(spools)
 
-    def _update(self, row: Row) -> None:
-        run_id = row["run_id"]
-        complete = self._fetch(run_id)
-        events = self.store.frame(EVENTS, run_id, columns=["stream", "kind"])
-        closed = set(events["stream"][events["kind"] == Event.ENDED]) >= self.store.stream_keys(run_id)
-        # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
-        whole = complete and closed and row["end_time"] is not None
-        keys = description.validation_keys(row)
-        validation = json.dumps({key: self._validation(run_id, key) for key in keys})
-        new = {"whole": whole, "aged_out": False, "validation": validation}
-        if any(row[name] != value for name, value in new.items()):
-            # With the signs as we saw them, in case another reader has stored later ones.
-            self.store.update_runs([{"run_id": run_id} | new | {name: row[name] for name in _SIGNS}])
+    def _missing(self, row: Row, unreadable: Collection[str] = ()) -> str | None:
+        return wholeness.missing(self.store, row, unreadable, Spool.is_open_for(row["run_id"]))
 
-    def _fetch(self, run_id: str) -> bool:
-        """Returns whether every chunk could be read."""
-        known, complete = self.store.chunk_names(run_id), True
+    def _update(self, row: Row) -> None:
+        run_id, listed, unreadable = row["run_id"], False, []
+        try:
+            unreadable, listed = self._fetch(run_id), True
+        except Unreachable:
+            raise
+        except GradHealthError as error:  # the store may have all of it even so, as on its trainer's machine
+            self.note(f"The chunks of run {run_id} cannot be listed. {redact(error)}")
+        missing = self._missing(row, unreadable)
+        self._set(row, missing=missing, aged_out=False)
+        validation = json.dumps({key: self._validation(run_id, key) for key in description.validation_keys(row)})
+        # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
+        whole = listed and not missing and row["end_time"] is not None and not Spool.is_open_for(run_id)
+        self._set(row, whole=whole, validation=validation)
+
+    def _set(self, row: Row, **new: Any) -> None:
+        stored = self.store.rows(RUNS, [row["run_id"]])[0]
+        if any(stored[name] != value for name, value in new.items()):
+            # With the signs as we saw them, in case another reader has stored later ones.
+            signs = {name: row[name] for name in _SIGNS} if "whole" in new else {}
+            self.store.update_runs([{"run_id": row["run_id"]} | new | signs])
+
+    def _fetch(self, run_id: str) -> list[str]:
+        """Gives the chunks that cannot be read."""
+        known, unreadable = self.store.chunk_names(run_id), []
         for name, size in sorted(self.server.files(run_id, chunks.FOLDER).items()):
             if name in known or not name.endswith(".parquet"):
                 continue
@@ -167,11 +198,11 @@ class Reader:
             except Unreachable:
                 raise
             except GradHealthError as error:
-                complete = False
+                unreadable.append(name)
                 self.note(f"Run {run_id}: {redact(error)} Its rows are left out.")
             else:
                 self.store.ingest(run_id, name, rows)
-        return complete
+        return unreadable
 
     def _download(self, run_id: str, name: str, size: int | None) -> chunks.Tables:
         if not _CHUNK_NAME.fullmatch(name):
@@ -204,6 +235,7 @@ class Reader:
             if any(old.get(name) != value for name, value in new.items()):
                 changed.append(new)
             self._described.setdefault(new["run_id"], {}).update(old | new)
+        self.store.note_origin([row["run_id"] for row in told])
         self.store.update_runs(changed)
         return [self._described[row["run_id"]] for row in told]
 

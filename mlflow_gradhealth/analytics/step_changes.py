@@ -120,7 +120,7 @@ def _of_group(c: "Contrast", name: str | None) -> StepChange | None:
     if first:
         verb = "rose to" if ours[at] > ours[first - 1] else "stays at" if too_high else "fell to"
     text = f"The learning rate {verb} {num(ours[at])}, {wording.against(ratio)} the {num(usual[at])} that {count} used."
-    advice = "restore the schedule, and resume from the last good checkpoint."
+    advice = f"restore the schedule{wording.RESUME}"
     return StepChange(int(steps[first]), ratio, text, advice if first else f"go back to a rate of {num(usual.max())}.")
 
 

@@ -33,6 +33,7 @@ class Training:
         self.last_step = int(steps["step"].iloc[-1]) if len(steps) else self.first_step - 1
         self.length = self.last_step + 1 - self.first_step
         self.others: list[Training] = []  # the other streams of its attempt
+        self.failed_rules: list[str] = []
         self._grids: dict[tuple[str, str], pd.DataFrame] = {}
 
     def until(self, step: int, ended: bool = True) -> "Training":
@@ -40,7 +41,7 @@ class Training:
         frames = (self.steps, self.parameters, self.activations, *self._described, self.events)
         steps, parameters, activations, layers, weights, events = (frame[frame["step"] <= step] for frame in frames)
         part = Training(self.stream, steps, parameters, activations, layers, weights, events, ended)
-        part.others = self.others
+        part.others, part.failed_rules = self.others, self.failed_rules
         return part
 
     def lasted(self, steps: int) -> bool:

@@ -3,7 +3,6 @@
 import click
 
 from ..analytics import api, experiment
-from ..analytics.findings import UNKNOWN
 from ..analytics.reader import Reader
 from ..analytics.verdict import Verdict, recorded, verdict_of
 from ..views import comparison, console
@@ -12,8 +11,8 @@ from .output import emit, gate, progress
 
 
 def _gate(fail_on: str | None, verdict: Verdict) -> None:
-    blind = "too little was recorded to judge this run" if verdict.status == UNKNOWN else None
-    gate(fail_on, [row["severity"] for row in verdict.findings], blind)
+    doubt = verdict.doubt and verdict.doubt[0].lower() + verdict.doubt[1:].rstrip(".")
+    gate(fail_on, [row["severity"] for row in verdict.findings], doubt)
 
 
 @click.command()
@@ -66,7 +65,7 @@ def scan(name_or_id: str, form: str, fail_on: str | None) -> None:
         console.show_scan(console.terminal(), runs)
     else:
         click.echo("The experiment has no runs.")
-    unknown = sum(verdict.status == UNKNOWN for verdict in verdicts)
+    unknown = sum(verdict.doubt is not None for verdict in verdicts)
     blind = f"the health of {unknown} of the runs is unknown" if unknown else None if verdicts else "there are no runs"
     gate(fail_on, [row["severity"] for verdict in verdicts for row in verdict.findings], blind)
 

@@ -140,9 +140,9 @@ def run(
         if not _tell(scheduler.send_now(chosen, fresh)):
             raise SystemExit(2)
         return
-    if since is None:
+    if catch_up := since is None:
         since = min((state.covered_until for state in scheduler.states(chosen).values()), default=0)
-    result = scheduler.edition(chosen, since, fresh)
+    result = scheduler.edition(chosen, since or 0, fresh, catch_up)
     if form in (None, "table"):
         out, page = console.terminal(), layout.page(result)
         terminal.show(out, page)

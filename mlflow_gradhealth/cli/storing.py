@@ -5,6 +5,7 @@ import math
 import click
 
 from ..analytics.wording import count
+from ..recording.delivery import discard_unsent
 from ..store import database, open_store, pruning
 from ..tracking.server import current_tracking_uri
 from ..upkeep import gc as collecting
@@ -40,7 +41,7 @@ def sync(experiments: tuple[str, ...], run_ids: tuple[str, ...], since: float | 
         click.echo(f"{done.changed:,} new or changed{tagged}.")
     if done.aged_out:
         click.echo(f"Left out {count(done.aged_out, 'run')} that gc aged out. --run RUN_ID brings one back.")
-    complain(done.problems)
+    complain([*done.remarks, *done.problems])
     if done.problems:
         raise SystemExit(2)
 
@@ -48,12 +49,17 @@ def sync(experiments: tuple[str, ...], run_ids: tuple[str, ...], since: float | 
 @click.command()
 @click.option("--older-than", type=Moment(), help="Also drop runs that ended before this: 90d, or 2026-01-31.")
 @click.option("--dry-run", is_flag=True, help="Say what would be dropped, and change nothing.")
-def gc(older_than: float | None, dry_run: bool) -> None:
+@click.option("--unsent", metavar="RUN_ID", help="Only discard what this machine has yet to send to that run.")
+def gc(older_than: float | None, dry_run: bool, unsent: str | None) -> None:
     """Drop the side store's rows of runs that are deleted in MLflow, and of old runs on request.
 
     Nothing in MLflow is touched. An old run's rows come back when the run is asked for by its id.
     """
     server = Inventory()
+    if unsent is not None:
+        files = count(discard_unsent(server.uri, unsent, dry_run), "unsent file")
+        click.echo(f"{'Would discard' if dry_run else 'Discarded'} {files} of run {plain(unsent)}.")
+        return
     server.check_reachable()
     store = open_store(server.uri)
     plan = collecting.plan(server, store, older_than)
@@ -70,6 +76,8 @@ def gc(older_than: float | None, dry_run: bool) -> None:
     click.echo(f"{'Would drop' if dry_run else 'Dropped'} {total}." if listed else "Nothing to drop.")
     if plan.baselines:
         click.echo(f"Kept {count(plan.baselines, 'old run')} that others are compared with.")
+    if plan.others:
+        click.echo(f"Left alone {count(plan.others, 'run')} not known to be of this server and workspace.")
     complain(plan.problems)
 
 

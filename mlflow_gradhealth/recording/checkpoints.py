@@ -1,65 +1,95 @@
 """Notes the checkpoints that a script saves, loads and uploads. Frameworks say when; we never open one as a model."""
 
-import contextlib
-import json
 import os
 import socket
 import time
 import uuid
-import zlib
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO
 
-from ..config import cache_dir
-from ..fingerprints import fingerprint
-from ..records import SAVES, Row
+from .. import fingerprints
+from ..records import SAVES, Event, Row
 from ..tracking import logged_models
+from . import checkpoint_notes as notes
 from . import restores
+from .checkpoint_files import CheckpointFiles
 from .recording import Recording
 from .spool import ATTACHMENTS
 from .stream import Stream
+from .versions import Contents, Versions
 
 if TYPE_CHECKING:
     from .session import Session
 
 _REMEMBERED = 1000
+_UNKNOWN = Contents()
 Moment = tuple[Recording, Row]
 
 
 class Checkpoints:
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._saved: OrderedDict[tuple[str, str | None], Row] = OrderedDict()  # by fingerprint and file
+        self._saved: deque[Row] = deque(maxlen=_REMEMBERED)
         self._early: deque[Row] | None = deque(maxlen=8)  # saved before the first step, with no run
         self._loads: deque[restores.Load] = deque(maxlen=8)
+        self._versions, self._files = Versions(), CheckpointFiles()
+        self._model: tuple[Path, Contents] | None = None  # the folder that MLflow last saved a model to
         self.loads = 0
         logged_models.listen(session.hooks, self._model_logged)
 
-    def moment(self, recording: Recording | None = None) -> Moment | None:
+    def settle(self) -> None:
+        """Before a flush: bring the record of the files up to date."""
+        self._files.settle()
+
+    def forked(self) -> None:
+        self._files = CheckpointFiles()
+
+    def copied(self) -> None:
+        """The script has asked a model for its weights."""
+        if recording := self._session.existing():
+            self._versions.copied(recording)
+
+    def before_step(self, stream: Stream) -> None:
+        if self._versions.changed_since_saved(stream.recording):
+            stream.note(stream.next_step, Event.CHANGED)
+
+    def moment(self) -> Moment | None:
         """Where training is now, for a checkpoint that is written in the background."""
-        recording = recording or self._session.recording(start=False)
-        return None if recording is None else (recording, _position(recording))
+        recording = self._session.recording(start=False)
+        return None if recording is None else (recording, self._versions.position(recording, _UNKNOWN))
 
     def saved(
         self,
         file: Path | BinaryIO,
         path: Path | None = None,
-        recording: Recording | None = None,
         *,
+        contents: Contents = _UNKNOWN,
+        shard: bool = False,
         at: Moment | None = None,
     ) -> None:
         """Weights were just written to `file`. `path` is the folder or prefix that users load, if not the file.
 
-        An open file without a name is listed only if it is uploaded later.
+        `shard` says that other files hold the rest of them. An open file without a name is listed only if it is
+        uploaded later.
         """
-        if self._session.claimed():
+        recording = at[0] if at else self._session.recording(start=False)
+        if self._session.claimed() or (recording is None and self._early is None):
             return
-        if at := at or self.moment(recording):
-            self._list(at[0], _describe(file, path) | at[1] | {"time": time.time()})
+        position = at[1] if at else self._versions.position(recording, contents)
+        row = _describe(file, path, shard) | position | {"has_nan": contents.has_nan}
+        if recording:
+            self._list(recording, row)
         elif self._early is not None:
-            self._early.append(_describe(file, path) | {"stream": None, "step": 0})
+            self._early.append(row)
+        self._files.hash(file, row, partial(self._hashed, row))
+        self._files.look()
+
+    def model_saved(self, folder: Path, contents: Contents) -> None:
+        """MLflow has written a model to `folder`, in any format, and may go on to log it."""
+        self._model = (folder.absolute(), contents)
 
     def training_begins(self, recording: Recording, in_our_run: bool) -> None:
         """A script with no run gets one only now, and what it has saved so far belongs to that run."""
@@ -68,14 +98,19 @@ class Checkpoints:
             self._list(recording, row)
 
     def _list(self, recording: Recording, row: Row) -> None:
-        key = (row["fingerprint"], row["file"])
-        self._saved[key] = row
-        self._saved.move_to_end(key)
-        if len(self._saved) > _REMEMBERED:
-            self._saved.popitem(last=False)
-        _remember(row, recording.address.run_id)
+        row["run_id"] = recording.address.run_id
+        self._saved.append(row)
+        notes.remember(row)
         if row["path"]:
             _put(recording, "saved", row)
+            self._files.follow(recording, row)
+
+    def _hashed(self, row: Row) -> None:
+        if "run_id" in row:
+            notes.remember(row)
+        for recording in self._session.open_recordings():
+            if recording.address.matches(row.get("run_id", "")):
+                self._files.tell(recording, row)
 
     def rescue(self, stream: Stream, suffix: str, write: Callable[[Path], object], intact: bool = False) -> None:
         """For `save_on_failure`, after `stream.begin()`: `write` saves the weights, and the sender uploads them.
@@ -85,34 +120,39 @@ class Checkpoints:
         recording, step = stream.recording, stream.next_step - 1
         name = f"step-{step}.{suffix}"
         uri = f"runs:/{recording.address.run_id}/{ATTACHMENTS}/{name}"
-        row = {"stream": stream.key, "step": step, "time": time.time(), "uri": uri, "fingerprint": uri}
+        row: Row = {"stream": stream.key, "step": step, "time": time.time(), "uri": uri, "fingerprint": uri}
+        row |= {"has_nan": not intact, "run_id": recording.address.run_id}
 
         def write_and_mark(file: Path) -> None:
             write(file)
             if file.is_file():
-                row["fingerprint"] = fingerprint(file)[0]
+                row.update(_describe(file, None, False), file=None, path=None, origin=recording.address.origin)
+                notes.remember(row)
+                self._files.hash(file, row, partial(notes.remember, row))
 
         with self._session.claim():
             recording.writer.attach(name, write_and_mark)
-        if row["fingerprint"] != uri:
-            _remember(row, recording.address.run_id)
         _put(recording, "rescued" if intact else "uploaded", row)
 
     def loaded(
         self,
-        file: Path | BinaryIO,
+        file: Path,
         samples: Mapping[str, restores.Sample],
         *,
         path: Path | None = None,
         step: int | None = None,
+        contents: Callable[[], Contents] = Contents,
+        shard: bool = False,
         in_use: Callable[[], bool] = bool,
     ) -> None:
         """Weights were read from `file`. `step` is what the checkpoint itself says, if anything."""
-        row = _describe(file, path)
-        run_id, known_step, row["uri"] = _recall(row)
-        row["step"] = step if known_step is None else known_step
+        row: Row = _describe(file, path, shard) | {"stream": None, "step": step, "weights_time": time.time()}
+        row |= {name: value for name, value in notes.recall(row).items() if value is not None}
+        row["has_nan"] = row.get("has_nan") or restores.has_nan(samples) or None
+        if row["step"] is not None:
+            self._versions.loaded(contents(), {name: row[name] for name in ("stream", "step", "weights_time")})
         self.loads += 1
-        load = restores.Load(self.loads, row["fingerprint"], samples, row["step"], run_id, in_use, row)
+        load = restores.Load(self.loads, row["fingerprint"], samples, row["step"], row.get("run_id"), in_use, row)
         if (recording := self._session.existing()) and recording.streams:
             load.meant_for = recording.address.first_id
         self._loads.append(load)
@@ -135,44 +175,61 @@ class Checkpoints:
         """List a checkpoint that training began from, or should have. Several optimizers may say so of one."""
         if load.listed_in != recording.address.first_id:
             load.listed_in = recording.address.first_id
-            _put(recording, "loaded", load.row)
-
-    def logged(self, uri: str, step: int | None = None, recording: Recording | None = None) -> None:
-        """A model went straight to MLflow, as `uri`."""
-        if recording := recording or self._session.existing():
-            row = _position(recording) | {"uri": uri, "fingerprint": uri}
-            _put(recording, "uploaded", row if step is None else row | {"step": step})
+            known_here = tuple(load.row.get("origin", ())) == recording.address.origin
+            row = load.row | {"uri": load.row.get("uri") if known_here else None}
+            _put(recording, "loaded", row)
+            self._files.follow(recording, row)
 
     def _model_logged(self, uri: str, folder: Path) -> None:
-        recording = self._session.existing()
-        if known := next(self._recognised(folder), None):
-            self._link(known[1], uri, recording.address.run_id if recording else None)
-        else:
-            self.logged(uri)
+        if (recording := self._session.existing()) is None:
+            return
+        for _, found, alike in self._candidates(folder):
+            if row := _same(found, alike):
+                self._link(row, uri, recording.address.run_id)
+                return
+        contents = self._model[1] if self._model and self._model[0] == folder.absolute() else _UNKNOWN
+        row = {"uri": uri, "fingerprint": uri, "time": time.time(), "has_nan": contents.has_nan}
+        _put(recording, "uploaded", row | self._versions.position(recording, contents))
 
     def uploaded(self, run_id: str, local: Path, artifact_path: str) -> None:
         """`local`, a file or a folder, became the artifact `artifact_path` of a run."""
-        for file, row in self._recognised(local):
-            target = _entry(PurePosixPath(artifact_path, file.relative_to(local).as_posix()), row)
-            self._link(row, f"runs:/{run_id}/{target}", run_id)
+        for file, found, alike in self._candidates(local):
+            artifact = PurePosixPath(artifact_path, file.relative_to(local).as_posix())
+            if not (link := partial(self._link_artifact, found, alike, run_id, artifact))():
+                self._files.hash(file, found, link)
 
-    def _recognised(self, local: Path) -> Iterator[tuple[Path, Row]]:
-        """The files in `local` that are checkpoints seen saved, or copies of one."""
-        by_content = {row["fingerprint"]: row for row in list(self._saved.values())}
-        if not by_content or not self._session.open_recordings():
-            return
-        sizes = {row["size"] for row in by_content.values()}
-        for file in sorted(local.rglob("*")) if local.is_dir() else [local]:
-            if file.is_file() and file.stat().st_size in sizes and (digest := fingerprint(file)[0]) in by_content:
-                yield file, self._saved.get((digest, os.path.abspath(file)), by_content[digest])
+    def _candidates(self, local: Path) -> list[tuple[Path, Row, list[Row]]]:
+        """The files in `local` that may be checkpoints seen saved, each with its description and those checkpoints."""
+        saved = list(self._saved) if self._session.open_recordings() else []
+        sizes, candidates = {row["size"] for row in saved}, []
+        for file in sorted(local.rglob("*")) if sizes and local.is_dir() else [local]:
+            if file.is_file() and file.stat().st_size in sizes:
+                found = _describe(file, None, False)
+                if alike := [row for row in saved if row["fingerprint"] == found["fingerprint"]]:
+                    candidates.append((file, found, alike))
+        return candidates
 
-    def _link(self, row: Row, uri: str, run_id: str | None) -> None:
+    def _link_artifact(self, found: Row, alike: list[Row], run_id: str, artifact: PurePosixPath) -> bool:
+        if row := _same(found, alike):
+            self._link(row, f"runs:/{run_id}/{_entry(artifact, row)}", run_id, found["time"])
+        return row is not None
+
+    def _link(self, row: Row, uri: str, run_id: str, when: float | None = None) -> None:
         recordings = self._session.open_recordings()
         owners = [r for r in recordings if any(stream.key == row["stream"] for stream in r.streams)]
         for recording in owners or [r for r in recordings if r.address.run_id == run_id]:
-            linked = row | {"uri": uri, "time": time.time()}
-            _put(recording, "uploaded", linked)
-            _remember(linked, recording.address.run_id)
+            _put(recording, "uploaded", row | {"uri": uri, "time": when or time.time()})
+            row |= {"uri": uri, "origin": recording.address.origin}
+            notes.remember(row)
+
+
+def _same(found: Row, alike: list[Row]) -> Row | None:
+    """The checkpoint that a file is, or is a copy of."""
+    hashed = [row for row in alike if found["sha256"] and row["sha256"]]
+    equal = [row for row in hashed if row["sha256"] == found["sha256"]]
+    untouched = [row for row in alike if row["modified"] == found["modified"] and (row in equal or row not in hashed)]
+    in_place = [row for row in untouched if row["file"] == found["file"]]
+    return next(reversed(in_place or untouched or equal), None)
 
 
 def _entry(artifact: PurePosixPath, row: Row) -> PurePosixPath:
@@ -184,45 +241,13 @@ def _entry(artifact: PurePosixPath, row: Row) -> PurePosixPath:
     return artifact
 
 
-def _describe(file: Path | BinaryIO, path: Path | None) -> Row:
-    digest, size = fingerprint(file)
+def _describe(file: Path | BinaryIO, path: Path | None, shard: bool) -> Row:
     name = os.path.abspath(file) if isinstance(file, Path) else None
-    return {
-        "fingerprint": digest,
-        "size": size,
-        "host": socket.gethostname(),
-        "file": name,
-        "path": os.path.abspath(path) if path else name,
-        "time": time.time(),
-    }
-
-
-def _position(recording: Recording) -> Row:
-    stream = recording.latest
-    return {"stream": stream.key if stream else None, "step": stream.next_step if stream else 0, "time": time.time()}
+    row = fingerprints.describe(file) | {"checkpoint": uuid.uuid4().hex, "time": time.time(), "shard": shard}
+    if shard:  # one that is frozen is the same in every checkpoint
+        row["sha256"] = None
+    return row | {"host": socket.gethostname(), "file": name, "path": os.path.abspath(path) if path else name}
 
 
 def _put(recording: Recording, action: str, row: Row) -> None:
     recording.put(SAVES, [{**row, "save": uuid.uuid4().hex, "action": action}])
-
-
-def _notes(row: Row) -> list[Path]:
-    """The note on this very file, then that on its content: weights that hardly move may share a fingerprint."""
-    place = zlib.crc32(os.fsencode(row.get("file") or ""))
-    return [cache_dir() / "checkpoints" / name for name in (f"{row['fingerprint']}-{place:x}", row["fingerprint"])]
-
-
-def _remember(row: Row, run_id: str) -> None:
-    # A local note, so that a later process can resume at the right step without waiting on a server.
-    with contextlib.suppress(OSError):
-        for note in _notes(row):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps([run_id, row["step"], row.get("uri")]))
-
-
-def _recall(row: Row) -> tuple[str | None, int | None, str | None]:
-    for note in _notes(row):
-        with contextlib.suppress(OSError, ValueError):
-            run_id, step, uri = json.loads(note.read_text())
-            return run_id, step, uri
-    return None, None, None

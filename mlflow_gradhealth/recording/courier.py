@@ -6,15 +6,18 @@ import sqlite3
 import sys
 import tempfile
 import time
+import uuid
+from collections.abc import Callable
 from functools import partial
 
 import sqlalchemy as sa
 from mlflow.exceptions import MlflowException
 
 from ..errors import GradHealthError, Unreachable, redact, warn_once
+from ..origins import in_workspace
 from ..store import open_store
 from ..tracking.server import Missing, RunAddress, RunDeleted, Server
-from .delivery import DROPPED_TAG, Delivery, deliver_abandoned
+from .delivery import Delivery, deliver_abandoned, report_dropped
 from .observer import Observer
 from .spool import Spool
 from .worker import Worker
@@ -36,11 +39,19 @@ class Courier:
         self._store_is_away = self._closing = self._given_up = self._tidied = False
         self._stand_in: tempfile.TemporaryDirectory | None = None
         self._warned: set[str] = set()
-        self._sender = Worker("sender", self._send, lambda: RETRY_SECONDS if self._send_fault else None)
-        self._storer = Worker("storer", self._store, lambda: RETRY_SECONDS if self._store_is_away else None)
-        self._publisher = Worker("publisher", self._publish)
+        self._name = uuid.uuid4().hex[:12]
+
+        def there(job: Callable[[bool], None], last: bool) -> None:
+            with in_workspace(address.workspace):  # the script may go on to another
+                job(last)
+
+        send, store, publish = (partial(there, job) for job in (self._send, self._store, self._publish))
+        self._sender = Worker("sender", send, lambda: RETRY_SECONDS if self._send_fault else None)
+        self._storer = Worker("storer", store, lambda: RETRY_SECONDS if self._store_is_away else None)
+        self._publisher = Worker("publisher", publish)
 
     def add(self, spool: Spool) -> None:
+        spool.writer = self._name
         if self._deliveries:
             spool.charted = self._deliveries[0].spool.charted
         self._deliveries.append(Delivery(spool, self._server))
@@ -92,8 +103,7 @@ class Courier:
             if was_pending:
                 self._storer.ask()
             if (dropped := self.dropped) != self._dropped_on_run:
-                self._server.live_run(address.run_id)
-                self._server.set_tags(address.run_id, {DROPPED_TAG: str(dropped)})
+                report_dropped(self._server, address.run_id, self._name, dropped)
                 self._dropped_on_run = dropped
             for delivery in self._deliveries:
                 delivery.send()
@@ -161,17 +171,13 @@ class Courier:
 
     def _close(self) -> None:
         spools = [delivery.spool for delivery in self._deliveries]
-        if isinstance(self._send_fault, RunDeleted):
-            self.warn(f"{self._send_fault} The rest of its record is not sent.", "server")
-            for spool in spools:
-                spool.discard()
-            return
         if left := {spool.folder: len(files) for spool in spools if (files := spool.unsent())}:
             count = sum(left.values())
+            when = "if the run is restored" if isinstance(self._send_fault, RunDeleted) else "later"
             message = (
                 f"{count} {'file' if count == 1 else 'files'} of the record of {self._run_name()} "
                 f"{'is' if count == 1 else 'are'} still to be sent. {self._cause()} Run `gradhealth sync` on this "
-                f"machine later; it finds what is left in {' and '.join(map(str, left))}."
+                f"machine {when}; it finds what is left in {' and '.join(map(str, left))}."
             )
             if not self.warn(message, "server"):
                 _say(message)

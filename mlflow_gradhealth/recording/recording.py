@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 
+from .. import errors
 from ..config import Options
 from ..errors import TrainingStopped
 from ..records import STREAMS, Event, Record, Row
@@ -24,6 +25,7 @@ class Recording:
         self.latest: Stream | None = None  # the one that stepped last
         self.closed = self.stopped = self._rescued = False
         self.attempt = time.time_ns() // 1000
+        self._began = time.time()
         self._names: dict[tuple[str, object], str] = {}
         self._taken: Counter[str] = Counter()
         self._prefixes: list[str] = []
@@ -104,7 +106,10 @@ class Recording:
 
     def close(self) -> None:
         self.closed = True
+        where, when = errors.last_fault
         for stream in self.streams:
+            if when >= self._began:
+                stream.note(stream.next_step, Event.FAULT, text=where)
             stream.note(stream.next_step, Event.ENDED)
         self.writer.close()
         self.observer.finish()

@@ -47,6 +47,10 @@ class Outcome:
     layer: str | None = None
 
 
+def has_nan(samples: Mapping[str, Sample]) -> bool:
+    return any(len(sample.shape) > 1 and np.isnan(sample.values).any() for sample in samples.values())
+
+
 def likeness(loaded: Mapping[str, Sample], current: Mapping[str, Sample]) -> dict[str, float]:
     """Correlation of each current matrix with the loaded one of the same shape and name, prefixes aside.
 

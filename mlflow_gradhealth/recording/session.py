@@ -106,11 +106,12 @@ class Session:
         """The parent's threads did not come along, and its runs are not ours to write or end."""
         self._recordings, self._lock = {}, threading.RLock()
         self.runs.forget()
+        self.checkpoints.forked()
         for forget in self.on_fork:
             forget()
 
     def _collect(self) -> None:
-        for hand_over in self.on_flush:
+        for hand_over in (*self.on_flush, self.checkpoints.settle):
             with suppress(TrainingStopped):  # it is raised in the training loop, not where a run ends
                 guarded(hand_over)()
 

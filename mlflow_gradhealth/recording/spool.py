@@ -16,18 +16,20 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
 from .. import chunks
-from ..config import server_key, spool_dir
+from ..config import cache_dir, private_cache_dir, server_key, spool_dir
 from ..errors import warn_once
 from ..records import SAVES, STREAMS
 from ..tracking import own_run
 from ..tracking.metrics import Charted
-from ..tracking.server import RunAddress, current_workspace
+from ..tracking.server import RunAddress
 
 ATTACHMENTS = "gradhealth/checkpoints"  # where attached files go among the artifacts
 _CHUNK_ROWS = 200_000
@@ -52,11 +54,14 @@ def _checked_spare_dir() -> Path:
 
 
 class Spool:
+    _open: ClassVar[WeakKeyDictionary["Spool", int]] = WeakKeyDictionary()  # with the id of the writing process
+
     def __init__(self, folder: Path, address: RunAddress) -> None:
         self.folder, self.address = folder, address
-        self.workspace = current_workspace()
         self.charted: Charted = {}
         self.dropped = 0  # rows that its writer lost
+        self.writer = folder.name  # a writer that had to use the spare folder has two spools
+        self.gone_since: float | None = None  # when the server first said that there is no such run
         self._segments = 0
         self._recent: dict[str, chunks.Tables] = {}  # by file name
         self._noted = ""
@@ -68,6 +73,8 @@ class Spool:
         if spare:
             spare_dir().mkdir(mode=0o700, exist_ok=True)
         root = _checked_spare_dir() if spare else spool_dir()
+        if root.is_relative_to(cache_dir()):
+            private_cache_dir()
         spool = cls(root / server_key(address.tracking_uri) / f"{int(time.time()):x}{uuid.uuid4().hex[:8]}", address)
         spool.folder.mkdir(parents=True, mode=0o700)
         try:
@@ -76,7 +83,14 @@ class Spool:
         except OSError:
             spool.discard()
             raise
+        cls._open[spool] = os.getpid()
         return spool
+
+    @classmethod
+    def is_open_for(cls, run_id: str) -> bool:
+        """Whether this very process is recording the run."""
+        spools = (reference() for reference in cls._open.keyrefs())
+        return any(s and s.address.matches(run_id) and cls._open.get(s) == os.getpid() for s in spools)
 
     @classmethod
     def on_disk(cls, tracking_uri: str) -> Iterator["Spool"]:
@@ -96,7 +110,8 @@ class Spool:
     def _described(cls, path: Path, tracking_uri: str) -> "Spool":
         note = json.loads(text := path.read_text())
         spool = cls(path.parent, own_run.from_note(tracking_uri, note))
-        spool.workspace, spool.charted, spool.dropped = note["workspace"], note["charted"], note["dropped"]
+        spool.address.workspace, spool.charted, spool.dropped = note["workspace"], note["charted"], note["dropped"]
+        spool.writer, spool.gone_since = note.get("writer", spool.writer), note.get("gone_since")
         spool._noted = text
         return spool
 
@@ -114,7 +129,12 @@ class Spool:
     def save_note(self) -> None:
         """All that another process needs to finish the delivery."""
         with self._changing:
-            state = {"workspace": self.workspace, "charted": self.charted, "dropped": self.dropped}
+            state: dict[str, object] = {
+                "workspace": self.address.workspace,
+                "charted": self.charted,
+                "dropped": self.dropped,
+            }
+            state |= {"writer": self.writer, "gone_since": self.gone_since}
             if (text := json.dumps(self.address.as_note() | state)) != self._noted:
                 (self.folder / "run.partial").write_text(text)
                 os.replace(self.folder / "run.partial", self.folder / _NOTE)
@@ -162,6 +182,9 @@ class Spool:
                         batch, size = {}, 0
                     batch[segment] = rows
                     size += chunks.count(rows)
+                else:  # it is lost, and the chunks' names must show the gap
+                    self._join(batch)
+                    batch, size = {}, 0
             self._join(batch)
 
     def _join(self, batch: dict[Path, chunks.Tables]) -> None:
@@ -228,11 +251,9 @@ class Spool:
         # Takes no lock: the thread that ends a run must not wait for a writer that is stuck.
         return [*self.folder.glob("*.segment"), *self.folder.glob("*.parquet"), *self.attached()]
 
-    def idle_seconds(self) -> float:
-        return time.time() - max(path.stat().st_mtime for path in (self.folder / _NOTE, *self.unsent()))
-
     def release(self) -> None:
         """Remove the folder if all is delivered, else leave it for `gradhealth sync`."""
+        self._open.pop(self, None)
         with contextlib.suppress(OSError):
             if self.unsent() or json.loads(self._noted).get("ending"):
                 self._in_use.release()
@@ -251,6 +272,8 @@ def _read(path: Path) -> chunks.Tables | None:
         return chunks.read(path, trusted=True)
     except FileNotFoundError:
         return None
+    except chunks.LaterFormat:
+        raise
     except chunks.BadChunk as error:  # only a power cut leaves one
         warn_once(f"{error} Its rows are lost.", key=f"damaged {path.parent}")
         path.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import warn_once
@@ -24,6 +24,9 @@ class Stream:
         self.recording, self.key, self.first_step = recording, key, first_step
         self.next_step = first_step
         self.adaptive = True  # ranks that must agree on detail steps turn this off
+        self.checksums: Callable[[], Sequence[int]] = tuple  # of the trained weights as they are now, if still there
+        self.entries = 0  # in the trained weights
+        self.moved_time = 0.0  # when an update was last seen to move them
         self._options = recording.options
         self._schedule = Schedule(first_step, self._options.log_every_n_steps)
         self._sentinel = Sentinel()
@@ -54,6 +57,7 @@ class Stream:
 
     def describe(self, step: int, layers: Sequence[LayerInfo], weights: Sequence[WeightInfo]) -> None:
         """Give the model's layout, layers in execution order. Only what changed is stored."""
+        self.entries = sum(math.prod(weight.shape) for weight in weights if weight.trainable)
         for position, layer in enumerate(layers):
             self._put_changed(LAYERS, layer.layer, step, {**vars(layer), "position": position})
         for position, weight in enumerate(weights):
@@ -126,7 +130,10 @@ class Stream:
 
     def _put_detail(self, reading: StepReading) -> None:
         step, wants, statistics = reading.plan.step, self._options.wants, self._statistics
-        self._put(PARAMETERS, step, [statistics.parameter(p) for p in reading.parameters if wants(p.layer)])
+        rows = [statistics.parameter(p) for p in reading.parameters if wants(p.layer)]
+        if any(0 < (row.get("update_norm") or 0) < math.inf for row in rows):
+            self.moved_time = reading.time
+        self._put(PARAMETERS, step, rows)
         self._put(ACTIVATIONS, step, [statistics.activation(a) for a in reading.activations if wants(a.layer)])
 
     def _store_ring(self) -> None:

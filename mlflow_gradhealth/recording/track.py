@@ -1,6 +1,6 @@
 """One model under one optimizer, followed across runs and resumes. The entry point for a framework."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 from ..records import Event
@@ -23,6 +23,7 @@ class Track:
         *,
         samples: Callable[[], Mapping[str, Sample]],
         count: Callable[[], int | None],
+        checksums: Callable[[], Sequence[int]],
         resumed: Callable[[], bool] = bool,
     ) -> None:
         """
@@ -30,10 +31,11 @@ class Track:
         `optimizer` is a name, empty if there is none.
         `samples()` samples the current weights by name, and `count()` gives the optimizer's own number of
         updates. They are called before the first step, and before the step that follows a load.
+        `checksums()` gives one for each trained tensor, or none once they are gone. It must keep nothing alive.
         `resumed()` says whether the optimizer's state was loaded, which matters for one that keeps no count.
         """
         self._session, self._framework, self._model, self._optimizer = session, framework, model, optimizer
-        self._samples, self._count, self._resumed = samples, count, resumed
+        self._samples, self._count, self._checksums, self._resumed = samples, count, checksums, resumed
         self._streams: WeakKeyDictionary[Recording, str] = WeakKeyDictionary()
         self._current: Stream | None = None
         self._loads_seen = 0
@@ -60,6 +62,7 @@ class Track:
                     stream.next_step, Event.RESET, value=outcome.share, text=lost.fingerprint, layer=outcome.layer
                 )
         self._current = stream
+        checkpoints.before_step(stream)
         return stream
 
     def _first_recording(self) -> Recording | None:
@@ -96,5 +99,5 @@ class Track:
                 restored.resumed_attempt = recording.attempt
         origin = restored.fingerprint if restored else None
         stream = recording.open_stream(self._framework, self._model, self._optimizer, step, origin)
-        self._streams[recording] = stream.key
+        self._streams[recording], stream.checksums = stream.key, self._checksums
         return stream

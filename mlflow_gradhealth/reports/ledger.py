@@ -29,10 +29,17 @@ class State:
         return max(due, min(self.tried + pause, schedule.after(self.tried)))
 
 
+def name(store: Store, report: Report) -> str:
+    """Servers and workspaces that share a store each have their own schedule."""
+    return f"{report.name} {store.origin.key}"
+
+
 def read(store: Store, report: Report, now: float) -> dict[str, State]:
     """By the key of each of the report's destinations."""
     with store.engine.connect() as connection:
-        rows = connection.execute(DELIVERIES.select().where(DELIVERIES.c.report == report.name)).mappings().all()
+        # An older store has the report under its plain name.
+        own, older = (DELIVERIES.select().filter_by(report=key) for key in (name(store, report), report.name))
+        rows = [*connection.execute(older).mappings(), *connection.execute(own).mappings()]
     stored = {row["destination"]: State(**{f.name: row[f.name] for f in fields(State)}) for row in rows}
     stored = {key: state for key, state in stored.items() if (state.tried or 0) < now + _WRONG_CLOCK}
     # A destination that is new, or whose address was edited, joins where the report stands.
@@ -43,5 +50,5 @@ def read(store: Store, report: Report, now: float) -> dict[str, State]:
 
 def write(store: Store, report: Report, key: str, state: State) -> None:
     with writing(store.engine) as connection:
-        connection.execute(DELIVERIES.delete().filter_by(report=report.name, destination=key))
-        connection.execute(DELIVERIES.insert().values(report=report.name, destination=key, **asdict(state)))
+        connection.execute(DELIVERIES.delete().filter_by(report=name(store, report), destination=key))
+        connection.execute(DELIVERIES.insert().values(report=name(store, report), destination=key, **asdict(state)))

@@ -10,7 +10,7 @@ from ..store.readonly import Answer, Value
 from .cron import Cron
 
 EXTENSIONS = {"html": "html", "markdown": "md", "csv": "csv", "json": "json"}  # by format
-WINDOW = ("since", "until")  # parameters that every query is given
+WINDOW = ("since", "until", "changed_since")  # parameters that every query is given
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,12 @@ def builtins() -> dict[str, Report]:
     return found
 
 
-def edition(store: Store, report: Report, since: float, until: float, notes: Sequence[str] = ()) -> Edition:
+def edition(
+    store: Store, report: Report, since: float, until: float, notes: Sequence[str] = (), catch_up: bool = True
+) -> Edition:
+    """One that is to `catch_up` also covers older runs whose verdict has changed in the span."""
     values = {**report.parameters, "since": float(since), "until": float(until)}
+    values["changed_since"] = float(since) if catch_up else None
     answer = readonly.query(store, report.sql, values, max_rows=report.max_rows, seconds=report.timeout_seconds)
     if answer.cut:
         notes = [f"The query met its row limit: only the first {report.max_rows:,} of its rows are here.", *notes]

@@ -45,7 +45,7 @@ class Scheduler:
     def sync(self, reports: Sequence[Report]) -> Freshness:
         now = self._clock()  # before the sync, so that what happens during it is in the next edition
         try:
-            job = Sync(self._server)
+            job = Sync(self._server, now)
             experiments, refused = self._scope(reports)
             problems = job.run(experiments, progress=self._progress).problems if len(refused) < len(reports) else []
         except Unreachable as error:
@@ -69,10 +69,10 @@ class Scheduler:
                 refused[report.name] = error
         return names if all(names) else [], refused
 
-    def edition(self, report: Report, since: float, fresh: Freshness) -> Edition:
+    def edition(self, report: Report, since: float, fresh: Freshness, catch_up: bool = True) -> Edition:
         if report.name in fresh.refused:
             raise fresh.refused[report.name]
-        return edition(self.store, report, since, fresh.now, fresh.notes)
+        return edition(self.store, report, since, fresh.now, fresh.notes, catch_up)
 
     def states(self, report: Report) -> dict[str, State]:
         return ledger.read(self.store, report, self._clock())
@@ -96,7 +96,7 @@ class Scheduler:
             yield from (Outcome(note, failed=not fresh.synced) for note in fresh.notes)
         # Those that failed last time go last, since they may take long to fail again.
         for report in sorted(due, key=lambda report: any(state.failures for state in self.states(report).values())):
-            with claim(self.store.engine, f"report {report.name}") as ours:
+            with claim(self.store.engine, f"report {ledger.name(self.store, report)}") as ours:
                 if not ours:
                     yield Outcome(f"{report.name}: another scheduler is sending it.")
                     continue
@@ -107,7 +107,7 @@ class Scheduler:
 
     def send_now(self, report: Report, fresh: Freshness) -> Iterator[Outcome]:
         """The next edition starts where this one ends, and still comes at its scheduled time."""
-        with claim(self.store.engine, f"report {report.name}") as ours:
+        with claim(self.store.engine, f"report {ledger.name(self.store, report)}") as ours:
             if not ours:
                 raise GradHealthError(f"Another process is sending {report.name} now.")
             yield from self._send(report, self.states(report), fresh, scheduled=False)

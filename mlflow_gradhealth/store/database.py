@@ -2,27 +2,30 @@
 
 import os
 import sqlite3
+import stat
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
-from ..config import cache_dir, resource, server_key
+from ..config import cache_dir, private_cache_dir, resource, server_key
 from ..errors import GradHealthError, OptionError, redact
+from ..origins import Origin, current_workspace
 from .locks import BUSY_SECONDS, writing
 from .store import Store
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "gradhealth_alembic_version"
+_BESIDE = "gradhealth.db"  # the default store, beside an MLflow database that is a file
 # So that a database that has gone away is noticed. The URI's own settings come first.
 _POSTGRESQL_DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
 
 _preferred: str | None = None
-_stores: dict[tuple[int, str], Store] = {}
+_engines: dict[tuple[int, str], sa.Engine] = {}
 _migrating = threading.Lock()  # Alembic keeps its context in a module
 
 
@@ -36,7 +39,7 @@ def store_url(tracking_uri: str, store_uri: str | None = None) -> sa.URL:
     if uri := store_uri or _preferred or os.environ.get("MLFLOW_GRADHEALTH_STORE_URI"):
         return parse(uri)
     if tracking_uri.startswith("sqlite:///") and (database := sa.make_url(tracking_uri).database) != ":memory:":
-        path = Path(database or "").absolute().with_name("gradhealth.db")
+        path = Path(database or "").absolute().with_name(_BESIDE)
     else:
         path = cache_dir() / f"{server_key(tracking_uri)}.db"
     return sa.URL.create("sqlite", database=str(path))
@@ -66,17 +69,35 @@ def shown(url: sa.URL) -> str:
 
 
 def open_store(tracking_uri: str, store_uri: str | None = None) -> Store:
-    """The store for this tracking server, created or upgraded if need be."""
+    """The store for this tracking server and the active workspace, created or upgraded if need be."""
     url = store_url(tracking_uri, store_uri)
     key = (os.getpid(), url.render_as_string(hide_password=False))
     with explained(url):
         if on_disk := url.get_backend_name() == "sqlite":
-            Path(url.database or "").parent.mkdir(parents=True, exist_ok=True)
-        if key not in _stores:
-            _stores[key] = Store(_sqlite(url) if on_disk else _postgresql(url))
+            _make_room(Path(url.database or ""), tracking_uri)
+        if key not in _engines:
+            _engines[key] = _sqlite(url) if on_disk else _postgresql(url)
         # Every time: under a long-lived process the store may be deleted, or upgraded by a newer version.
-        _upgrade(_stores[key].engine, tracking_uri)
-    return _stores[key]
+        _upgrade(_engines[key], tracking_uri)
+    return Store(_engines[key], Origin.of(tracking_uri, current_workspace()))
+
+
+def _make_room(file: Path, tracking_uri: str) -> None:
+    """A default store is open to nobody whom the tracking server is closed to."""
+    theirs = Path(tracking_uri.removeprefix("sqlite:///").partition("?")[0])
+    if file.parent == cache_dir():
+        private_cache_dir()
+        mode = 0o600
+    elif file == theirs.absolute().parent / _BESIDE != theirs.absolute() and os.path.isfile(theirs):
+        mode = stat.S_IMODE(theirs.stat().st_mode) & 0o666 | 0o600
+    else:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return
+    with suppress(FileExistsError):  # it is not opened again: closing it would drop this process's locks on it
+        file.touch(mode, exist_ok=False)
+    if (now := stat.S_IMODE(file.stat().st_mode)) & ~mode:
+        with suppress(PermissionError):  # another user's
+            file.chmod(now & mode)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from ..records import RECORDS, STEPS, STREAMS
 from .locks import writing
 from .store import Store
-from .tables import CHUNKS, RUNS, TABLES
+from .tables import CHUNKS, ORIGINS, RUNS, TABLES
 
 _RUNS = TABLES[RUNS.name]
 _CONCLUSIONS = (
@@ -18,6 +18,8 @@ _CONCLUSIONS = (
     "steps",
     "peak_lr",
     "final_loss",
+    "missing",
+    "incomplete",
 )
 
 
@@ -49,7 +51,7 @@ def drop(store: Store, run_id: str, *, aged_out: bool) -> None:
             if table is _RUNS and aged_out:
                 mark = dict.fromkeys(_CONCLUSIONS) | {"aged_out": True, "whole": False}
                 connection.execute(table.update().where(table.c.run_id == run_id).values(mark))
-            else:
+            elif not (aged_out and table is TABLES[ORIGINS.name]):
                 connection.execute(table.delete().where(table.c.run_id == run_id))
 
 

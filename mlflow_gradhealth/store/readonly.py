@@ -9,8 +9,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import sqlalchemy as sa
-
 from ..errors import GradHealthError, redact
 from .store import Store
 
@@ -22,6 +20,7 @@ _TOKEN = re.compile(
     r"|(?<!\w):(?P<name>[A-Za-z_]\w*)",
     re.DOTALL,
 )
+VIEWS = [f"gradhealth_{name}" for name in "runs steps parameters activations findings checkpoints origins".split()]  # noqa: SIM905
 _ONE_SELECT = "A report is one SELECT, and cannot write."
 
 
@@ -38,20 +37,28 @@ def parameter_names(sql: str) -> set[str]:
 def query(store: Store, sql: str, values: Mapping[str, Value], *, max_rows: int, seconds: float) -> Answer:
     ask = _sqlite if store.engine.dialect.name == "sqlite" else _postgresql
     try:
-        columns, rows = ask(store.engine, sql, values, max_rows + 1, seconds)
+        columns, rows = ask(store, sql, values, max_rows + 1, seconds)
     except TimeoutError:
         raise GradHealthError(f"The query was stopped at its time limit of {seconds:g} s.") from None
     return Answer(columns, rows[:max_rows], len(rows) > max_rows)
 
 
+def _own_runs_only(connection: Any, store: Store, schema: str = "") -> None:
+    """Hide each view behind one without the runs of other servers and workspaces, for this connection."""
+    for view in VIEWS:
+        own = f"SELECT * FROM {schema}{view} WHERE run_id NOT IN ({store.others})"
+        connection.execute(f"CREATE TEMPORARY VIEW {view} AS {own}")
+
+
 def _sqlite(
-    engine: sa.Engine, sql: str, values: Mapping[str, Value], count: int, seconds: float
+    store: Store, sql: str, values: Mapping[str, Value], count: int, seconds: float
 ) -> tuple[list[str], list[tuple]]:
-    deadline, uri = time.monotonic() + seconds, f"{Path(engine.url.database or '').as_uri()}?mode=ro"
+    deadline, uri = time.monotonic() + seconds, f"{Path(store.engine.url.database or '').as_uri()}?mode=ro"
     # A read-only connection could still attach another file, and write to that.
     refused = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_PRAGMA)
     try:
         with closing(sqlite3.connect(uri, uri=True, timeout=seconds, isolation_level=None)) as connection:
+            _own_runs_only(connection, store, "main.")
             connection.execute("PRAGMA query_only = ON")
             connection.set_authorizer(lambda act, *_: sqlite3.SQLITE_DENY if act in refused else sqlite3.SQLITE_OK)
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
@@ -67,14 +74,15 @@ def _sqlite(
 
 
 def _postgresql(
-    engine: sa.Engine, sql: str, values: Mapping[str, Value], count: int, seconds: float
+    store: Store, sql: str, values: Mapping[str, Value], count: int, seconds: float
 ) -> tuple[list[str], list[tuple]]:
     import psycopg
 
     statement, arguments = _numbered(sql, values)
-    pooled = engine.raw_connection()
+    pooled = store.engine.raw_connection()
     try:
         connection: Any = pooled.driver_connection
+        _own_runs_only(connection, store)
         connection.execute("SET TRANSACTION READ ONLY")
         connection.execute(f"SET LOCAL statement_timeout = {max(1, round(seconds * 1000))}")
         connection.execute("SET LOCAL cursor_tuple_fraction = 1")

@@ -9,29 +9,73 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ..chunks import SCHEMAS, Tables
+from ..origins import Origin
 from ..records import STREAMS, Record, Row
 from . import bulk
 from .locks import writing
-from .tables import CHUNKS, RUNS, TABLES
+from .tables import CHUNKS, ORIGINS, RUNS, TABLES
 
 _BATCH = 500  # ids in one IN list
 
 
 class Store:
-    def __init__(self, engine: sa.Engine) -> None:
-        self.engine = engine
+    """A database as one server and workspace sees it. It may hold the runs of others too."""
+
+    def __init__(self, engine: sa.Engine, origin: Origin) -> None:
+        self.engine, self.origin = engine, origin
         self._insert = postgresql.insert if engine.dialect.name == "postgresql" else sqlite.insert
 
     def ingest(self, run_id: str, chunk: str, tables: Tables) -> None:
         """Add a chunk's rows to one run, all or none. Rows that are here already are left as they are."""
         runs = TABLES[RUNS.name]
         with writing(self.engine, run_id) as connection:
+            self._note_origin(connection, [run_id], True)
             entry = self._insert(TABLES[CHUNKS.name]).values(run_id=run_id, name=chunk).on_conflict_do_nothing()
             if not connection.execute(entry.returning(TABLES[CHUNKS.name].c.name)).all():
                 return
             for name, rows in tables.items():
                 bulk.load(connection, TABLES[name].name, run_id, rows)
-            connection.execute(runs.update().where(runs.c.run_id == run_id).values(profile=None, verdict_key=None))
+            outdated = dict.fromkeys(("profile", "verdict_key", "missing")) | {"whole": False}
+            connection.execute(runs.update().where(runs.c.run_id == run_id).values(outdated))
+
+    def note_origin(self, run_ids: Collection[str], found: bool = True) -> None:
+        """Our server has these runs, or says that it does not."""
+        known = {
+            r["run_id"] for r in self.rows(ORIGINS, run_ids) if (r["origin"], r["found"]) == (self.origin.key, found)
+        }
+        if new := sorted(set(run_ids) - known):
+            with writing(self.engine) as connection:
+                self._note_origin(connection, new, found)
+
+    def _note_origin(self, connection: sa.Connection, run_ids: Sequence[str], found: bool) -> None:
+        row = _storable(self.origin._asdict() | {"origin": self.origin.key, "found": found})
+        insert = self._insert(TABLES[ORIGINS.name])
+        upsert = insert.on_conflict_do_update(
+            index_elements=["run_id", "origin"], set_={"found": insert.excluded.found}
+        )
+        connection.execute(upsert, [row | {"run_id": run_id} for run_id in run_ids])
+
+    @property
+    def others(self) -> str:
+        """A query for the ids of the runs that are known to be another server's or workspace's."""
+        ours = f"origin = '{self.origin.key}'"
+        return (
+            f"SELECT run_id FROM {TABLES[ORIGINS.name].name} GROUP BY run_id "
+            f"HAVING COUNT(*) FILTER (WHERE {ours} AND found) = 0 AND COUNT(*) FILTER (WHERE {ours} OR found) > 0"
+        )
+
+    def is_of_another(self, run_id: str) -> bool:
+        with self.engine.connect() as connection:
+            query = sa.text(f"SELECT 1 FROM ({self.others}) others WHERE run_id = :id")
+            return connection.scalar(query, {"id": run_id}) is not None
+
+    def ids_without_origin(self) -> list[str]:
+        """The runs of an older store that no server has claimed, and that ours has not been asked about."""
+        origins = TABLES[ORIGINS.name]
+        stored = sa.union(*(sa.select(TABLES[record.name].c.run_id) for record in (RUNS, STREAMS))).subquery()
+        settled = sa.select(origins.c.run_id).where(origins.c.found | (origins.c.origin == self.origin.key))
+        with self.engine.connect() as connection:
+            return list(connection.scalars(sa.select(stored.c.run_id).except_(settled)))
 
     def chunk_names(self, run_id: str) -> set[str]:
         return {row["name"] for row in self.rows(CHUNKS, [run_id])}
@@ -68,15 +112,22 @@ class Store:
         return found
 
     def runs_where(self, **equal: Any) -> list[Row]:
+        """Without those of other servers and workspaces."""
         runs = TABLES[RUNS.name]
+        query = runs.select().filter_by(**equal).where(sa.text(f"run_id NOT IN ({self.others})"))
         with self.engine.connect() as connection:
-            query = runs.select().filter_by(**equal).order_by(runs.c.start_time, runs.c.run_id)
-            return [dict(row) for row in connection.execute(query).mappings()]
+            return [
+                dict(row) for row in connection.execute(query.order_by(runs.c.start_time, runs.c.run_id)).mappings()
+            ]
 
-    def run_ids(self, **equal: Any) -> list[str]:
-        runs = TABLES[RUNS.name]
+    def own_ids(self, **equal: Any) -> set[str]:
+        """The runs that our server is known to have had. Only these can be called deleted when it has them no more."""
+        runs, origins = TABLES[RUNS.name], TABLES[ORIGINS.name]
+        query = sa.select(origins.c.run_id).filter_by(origin=self.origin.key, found=True)
+        if equal:
+            query = query.where(origins.c.run_id.in_(sa.select(runs.c.run_id).filter_by(**equal)))
         with self.engine.connect() as connection:
-            return list(connection.scalars(sa.select(runs.c.run_id).filter_by(**equal)))
+            return set(connection.scalars(query))
 
     def stream_keys(self, run_id: str) -> set[str]:
         return {row["stream"] for row in self.rows(STREAMS, [run_id])}

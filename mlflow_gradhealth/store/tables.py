@@ -40,9 +40,25 @@ RUNS = Record(
         Field("steps", int, "Steps recorded in its latest attempt."),
         Field("peak_lr", float, "Its highest learning rate."),
         Field("final_loss", float, "Training loss over its last steps."),
+        Field("expected_chunks", str, "JSON: the latest chunk of each writer, by its tags. Empty if never recorded."),
+        Field("missing", str, "What this store lacks of its record. Cleared by new rows."),
+        Field("incomplete", str, "Why its record is not whole, if it is not. Such a run is never `healthy`."),
+        Field("changed_time", float, "When its status or first finding last changed in this store."),
     ),
 )
 CHUNKS = Record("chunk", ("name",), (Field("name", str, "A chunk whose rows are all here."),))
+# A run may have several, since one server can have several addresses.
+ORIGINS = Record(
+    "origin",
+    ("origin",),
+    (
+        Field("origin", str, "Stands for the server and the workspace."),
+        Field("server", str, "The tracking URI that it was read from, without credentials."),
+        Field("workspace", str, "Its workspace there: `default` on a server that has none."),
+        Field("found", bool, "False if that server was asked about a run of an older store, and does not have it."),
+    ),
+)
+
 FINDINGS = Record(
     "finding",
     ("position",),
@@ -54,8 +70,8 @@ FINDINGS = Record(
         Field("step", int, "The onset."),
         Field("message", str, "What was seen, with the numbers."),
         Field("advice", str, "What to try."),
-        Field("last_good_checkpoint", str, "URI or path of the last intact checkpoint before the onset."),
-        Field("first_bad_checkpoint", str, "The first one after it."),
+        Field("last_good_checkpoint", str, "URI or path of the last intact checkpoint that the fault did not harm."),
+        Field("first_bad_checkpoint", str, "The first one that it did."),
         Field("last_good_url", str, "Page of the last good checkpoint in the MLflow UI."),
         Field("first_bad_url", str, "Page of the first bad one."),
         Field("attempt", int, "Counts the resumes of a run, from 0."),
@@ -68,10 +84,10 @@ CHECKPOINTS = Record(
     ("position",),
     (
         Field("position", int, "Order in time."),
-        Field("step", int, "Updates done when it was saved."),
+        Field("step", int, "Updates that its weights have had."),
         Field("uri", str, "`runs:/…` or `models:/…` if it is in MLflow, else its absolute path."),
         Field("url", str, "Its page in the MLflow UI, if it is there."),
-        Field("status", str, "`good`, `bad` (from after a fault's onset), `overwritten` or `deleted`."),
+        Field("status", str, "`good`, `bad` (its weights are harmed), `overwritten` or `deleted`."),
         Field("verified", bool, "It was seen to exist. False for a file on another host."),
         Field("action", str, "`saved`, or `loaded` for one that the run started from."),
         Field("host", str, "The machine that wrote it."),
@@ -98,7 +114,7 @@ def _table(record: Record) -> sa.Table:
     )
 
 
-TABLES = {r.name: _table(r) for r in (*RECORDS.values(), RUNS, CHUNKS, FINDINGS, CHECKPOINTS, COMPARISONS)}
+TABLES = {r.name: _table(r) for r in (*RECORDS.values(), RUNS, CHUNKS, ORIGINS, FINDINGS, CHECKPOINTS, COMPARISONS)}
 sa.Index("gradhealth_runs_by_experiment", TABLES[RUNS.name].c.experiment_id)
 
 # The schedule of reports. It is the one thing here that `sync` cannot rebuild.

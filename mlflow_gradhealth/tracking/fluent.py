@@ -15,7 +15,7 @@ from mlflow.environment_variables import MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING
 from mlflow.tracking import fluent
 
 from ..errors import GradHealthError, Unreachable, guarded
-from ..hooks import Hooks
+from ..hooks import Around, Hooks
 from . import background
 from .own_run import OwnRun
 from .server import RunAddress, Server, current_tracking_uri
@@ -138,39 +138,44 @@ class FluentRuns:
             self._our_stack[:] = [run for run in self._our_stack if run is not self._our_entry]
             self._ours = self._our_entry = None
 
-    def _starting(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _starting(self, *args: Any, **kwargs: Any) -> Around:
         # A helper thread that starts a run of its own leaves ours to the thread that trains.
         current = threading.current_thread()
         if current in (self._our_thread, threading.main_thread()) or not self._our_thread.is_alive():
             self.end_ours()
-        guarded(self._note_uri)()
-        return original(*args, **kwargs)
+        self._note_uri()
+        yield None
 
-    def _get_or_start(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _get_or_start(self, *args: Any, **kwargs: Any) -> Around:
         """The script logs something without naming a run."""
         ours, run = self._ours, mlflow.active_run()
         if ours is None or (run is not None and run is not self._our_entry):
-            return original(*args, **kwargs)
+            return
         try:
             if mlflow.get_tracking_uri() != self._uri[0]:
                 raise GradHealthError("Our run is not on the server that the script logs to now.")
             ours.open(Server(ours.tracking_uri))
         except Unreachable as error:
-            raise (error.__cause__ or error) from None  # what the call would have raised without us
+            yield partial(_raise, error.__cause__ or error)  # what the call would have raised without us
         except GradHealthError:
             self.end_ours()
-        return self._our_entry or original(*args, **kwargs)
+        if entry := self._our_entry:
+            yield lambda: entry
 
-    def _set_terminated(self, original: Any, client: Any, /, run_id: str, *args: Any, **kwargs: Any) -> Any:
+    def _set_terminated(self, original: Any, client: Any, /, run_id: str, *args: Any, **kwargs: Any) -> Around:
         if background.on_our_thread():
-            return original(client, run_id, *args, **kwargs)
+            return
         if (ours := self._ours) and ours.matches(run_id):
             self._let_go()
-        try:
-            guarded(self._on_end)(run_id)
-        finally:
-            result = original(client, run_id, *args, **kwargs)
-        return result
+
+        def flush_and_end() -> Any:
+            try:
+                guarded(self._on_end)(run_id)
+            finally:  # the run ends even if Ctrl-C breaks into our wait
+                result = original(client, run_id, *args, **kwargs)
+            return result
+
+        yield flush_and_end
 
     def _logged_file(
         self, _: None, client: Any, run_id: str, local_path: Any, artifact_path: str | None = None, **__: Any
@@ -183,6 +188,10 @@ class FluentRuns:
         self, _: None, client: Any, run_id: str, local_dir: Any, artifact_path: str | None = None, **__: Any
     ) -> None:
         self._on_upload(run_id, Path(local_dir), artifact_path or "")
+
+
+def _raise(error: BaseException) -> None:
+    raise error from None
 
 
 def _script_name() -> str:

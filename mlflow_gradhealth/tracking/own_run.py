@@ -12,6 +12,7 @@ from mlflow.tracking.context.registry import resolve_tags
 from mlflow.tracking.default_experiment.registry import get_experiment_id
 
 from ..errors import GradHealthError, Unreachable
+from ..origins import in_workspace
 from .server import RunAddress, RunDeleted, Server
 
 # Finds the run again if the answer to its creation was lost. MLflow's UI hides tags that begin so.
@@ -54,15 +55,18 @@ class OwnRun(RunAddress):
         return {"run_id": self.run_id if self._opened else None, "plan": self.plan, "ending": self.ending}
 
     def open(self, server: Server) -> None:
-        with self._opening:
+        with self._opening, in_workspace(self.workspace):
             if not self._opened:
                 run = self._resume(server) if self.plan["resumed"] else self._create(server)
                 self.run_id, self._opened = run.info.run_id, True
                 self.on_open(run)
 
     def report_ending(self, server: Server) -> None:
-        if not (ending := self.ending):
-            return
+        if ending := self.ending:
+            with in_workspace(self.workspace):
+                self._report(server, ending)
+
+    def _report(self, server: Server, ending: tuple[str, int]) -> None:
         try:
             self.open(server)
             server.set_status(self.run_id, *ending)

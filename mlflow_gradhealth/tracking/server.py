@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,13 +20,9 @@ from mlflow.entities import Metric, RunStatus, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from ..errors import GradHealthError, Unreachable, redact
+from ..errors import GradHealthError, Unreachable, redact, without_secrets
+from ..origins import Origin, current_workspace
 from . import background
-
-try:
-    from mlflow.utils import workspace_context
-except ImportError:  # an MLflow from before workspaces
-    workspace_context = None
 
 PROBE_SECONDS = 5.0
 _GRACE_SECONDS = 1.0  # between two probes
@@ -35,6 +31,10 @@ _DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306}
 
 class Missing(GradHealthError):
     """The server answered, and does not have what was asked for."""
+
+
+class Gone(Missing):
+    """It says in so many words that there is no such thing."""
 
 
 class RunDeleted(GradHealthError):
@@ -48,6 +48,11 @@ class RunAddress:
 
     def __post_init__(self) -> None:
         self.first_id = self.run_id  # differs from `run_id` for a run that was pending
+        self.workspace = current_workspace()
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.of(self.tracking_uri, self.workspace)
 
     @property
     def pending(self) -> bool:
@@ -65,16 +70,6 @@ class RunAddress:
 
     def as_note(self) -> dict[str, Any]:
         return {"run_id": self.run_id}
-
-
-def current_workspace() -> str | None:
-    return workspace_context.get_request_workspace() if workspace_context else None
-
-
-def in_workspace(name: str | None) -> AbstractContextManager:
-    """For this thread only."""
-    enter = getattr(workspace_context, "ServerWorkspaceContext", None)
-    return enter(name) if name and enter else nullcontext()
 
 
 def current_tracking_uri() -> str:
@@ -253,8 +248,9 @@ class Server:
             raise
         except Exception as error:  # each artifact store has exceptions of its own
             code = getattr(error, "error_code", None)
+            _hide_secrets(error)
             if if_missing and code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                raise Missing(if_missing) from error
+                raise (Gone if code == "RESOURCE_DOES_NOT_EXIST" else Missing)(if_missing) from error
             if re.match(
                 r"API request to \S+ failed with (timeout )?exception (?!.*(SSLError|too many (4|500)))", str(error)
             ):
@@ -264,3 +260,12 @@ class Server:
 
     def _silent(self) -> Unreachable:
         return Unreachable(f"The tracking server {redact(self.uri)} does not answer.")
+
+
+def _hide_secrets(error: BaseException | None) -> None:
+    """A traceback prints the causes of our error too, and MLflow's name the whole URI."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        error.args = tuple(without_secrets(part) if isinstance(part, str) else part for part in error.args)
+        error = error.__cause__ or error.__context__

@@ -6,7 +6,8 @@ from typing import Any
 from ..analytics.description import end_time, is_baseline, start_time
 from ..errors import GradHealthError, Unreachable, redact
 from ..store import Store, pruning
-from .inventory import Inventory, unless_deleted
+from ..tracking.server import Gone
+from .inventory import Inventory
 
 
 @dataclass(frozen=True)
@@ -21,21 +22,29 @@ class Garbage:
 class Plan:
     garbage: list[Garbage] = field(default_factory=list)
     baselines: int = 0  # old runs that stay, since others are judged against them
+    others: int = 0  # runs that are not known to be this server's and workspace's
     problems: list[str] = field(default_factory=list)
 
 
 def plan(server: Inventory, store: Store, older_than: float | None = None) -> Plan:
     """`older_than` is a point in time."""
-    stored, recorded = {run["run_id"]: run for run in store.runs_where()}, pruning.recorded_ids(store)
+    own, unclaimed, everyones = store.own_ids(), set(store.ids_without_origin()), pruning.recorded_ids(store)
+    stored = {run["run_id"]: run for run in store.runs_where()}
+    recorded = everyones & (own | unclaimed)
     experiments = {run["experiment_id"] for run in stored.values()}.intersection(server.experiment_ids())
     live = {run.info.run_id: run for experiment_id in experiments for run in server.runs(experiment_id)}
-    result, deleted = Plan(), []
+    result, deleted = Plan(others=len(everyones - recorded)), []
     for run_id in sorted(recorded.union(stored).difference(live)):
         try:  # a run that is not listed may only be hidden from this user, so the server must say that it is gone
-            if run := unless_deleted(server.run, run_id):
+            if (run := server.run(run_id)).info.lifecycle_stage == "active":
                 live[run_id] = run
             else:
                 deleted.append(run_id)
+        except Gone:
+            if run_id in own:
+                deleted.append(run_id)
+            else:  # an older store did not keep whose it is
+                result.others += run_id in recorded
         except Unreachable:
             raise
         except GradHealthError as error:

@@ -12,6 +12,8 @@ from ..analytics.description import FINDING_TAG, STATUS_TAG
 from ..analytics.findings import CRITICAL, UNKNOWN, WARNING
 from ..analytics.reader import Progress, Reader
 from ..analytics.verdict import Verdict, verdict_of
+from ..analytics.wholeness import NO_END
+from ..config import at_least
 from ..errors import GradHealthError, Unreachable, logger, redact
 from ..records import Row
 from ..store import open_store, pruning
@@ -26,17 +28,19 @@ class Synced:
     tagged: int = 0
     aged_out: int = 0
     problems: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
 
 class Sync:
     """Use it once. It raises if the server does not answer; what fails for one run goes into `problems`."""
 
-    def __init__(self, server: Inventory) -> None:
+    def __init__(self, server: Inventory, now: float | None = None) -> None:
+        """`now` is the time that it gives to the verdicts that change."""
         server.check_reachable()  # before the reader makes a store
         self._server, self._reader, self._result = server, Reader(server, syncing=True), Synced()
         if self._reader.offline:
             raise Unreachable(f"The tracking server {redact(server.uri)} does not answer.")
-        self.store = self._reader.store
+        self.store, self._reader.now = self._reader.store, now or self._reader.now
         self._whole_experiments: list[str] = []
 
     def run(
@@ -57,6 +61,7 @@ class Sync:
                 runs |= {
                     r["run_id"]: r for r in listed if r["start_time"] < until and (r["end_time"] or since) >= since
                 }
+        self._reader.settle_origins()
         recorded = pruning.recorded_ids(self.store)
         # Oldest first, since the choice of a run's baselines goes by the tags of the runs before it.
         for run in progress(sorted(runs.values(), key=lambda run: (run["start_time"], run["run_id"]))):
@@ -64,11 +69,11 @@ class Sync:
                 self._result.aged_out += 1
                 continue
             with self._alone(f"Run {run['run_id']}"):
-                if run["run_id"] in recorded or self._has_chunks(run):
+                if run["run_id"] in recorded or self._was_recorded(run):
                     self._judge(run)
         if not (since or run_ids) and until == math.inf:
             self._whole_experiments = sorted({run["experiment_id"] for run in runs.values() if run["steps"]})
-        self._result.problems[:0] = self._reader.notes
+        self._result.problems[:0], self._result.remarks = self._reader.notes, self._reader.remarks
         return self._result
 
     def prepare_scans(self) -> None:
@@ -78,7 +83,8 @@ class Sync:
                 experiment.verdicts(Reader(self._server), experiment_id)
 
     def _all_experiments(self) -> list[str]:
-        live, stored = self._server.experiment_ids(), self.store.runs_where(deleted=False)
+        live, own = self._server.experiment_ids(), self.store.own_ids()
+        stored = [run for run in self.store.runs_where(deleted=False) if run["run_id"] in own]
         for missing in {run["experiment_id"] for run in stored}.difference(live):
             with contextlib.suppress(GradHealthError):  # it may only be hidden from this user
                 if unless_deleted(self._server.experiment_by_id, missing) is None:
@@ -98,9 +104,11 @@ class Sync:
             cause = redact(error) or type(error).__name__
             self._result.problems.append(f"{subject} cannot be synced: {cause}")
 
-    def _has_chunks(self, run: Row) -> bool:
+    def _was_recorded(self, run: Row) -> bool:
         """Most runs on a server may have nothing of ours. Each of those costs one request, once."""
-        if run["status"] == UNKNOWN and run["run_id"] not in self._server.marked:
+        if run["expected_chunks"] is not None:
+            return True
+        if run["status"] == UNKNOWN:
             return False
         if self._server.files(run["run_id"], chunks.FOLDER):
             return True
@@ -111,12 +119,16 @@ class Sync:
     def _judge(self, run: Row) -> None:
         before = run["verdict_key"]
         verdict = verdict_of(self._reader, self._reader.filled(run))
-        if not verdict.profile.streams:
+        if not (verdict.profile.streams or run["missing"]):
             return
+        # One that is still training, and has shown no fault, may simply have chunks on their way.
+        overdue = run["end_time"] is not None or run["tagged_status"] in (WARNING, CRITICAL)
+        if run["missing"] not in (None, NO_END) and overdue:
+            self._result.problems.append(f"Run {run['run_id']} ({run['run_name']}): {verdict.incomplete}")
         changed = run["verdict_key"] != before
         self._result.statuses[verdict.status] += 1
         self._result.changed += changed
-        if run["deleted"]:
+        if run["deleted"] or not verdict.profile.streams:
             return
         try:
             self._write_back(verdict, changed)
@@ -141,9 +153,9 @@ class Sync:
     def _tags_know_more(self, verdict: Verdict) -> bool:
         """A trainer sees rows that it has yet to upload, and may have written chunks that we had to refuse."""
         run = verdict.run
-        if run["whole"] or run["tagged_status"] is None:
+        if run["whole"] or (tagged := run["tagged_status"]) is None:
             return False
-        if run["end_time"] is None and run["tagged_status"] in (WARNING, CRITICAL) and not verdict.first:
-            return True
+        if tagged in (WARNING, CRITICAL) and not (verdict.first and at_least(verdict.status, tagged)):
+            return bool(run["missing"] or run["end_time"] is None)
         uploaded = {name for name in self._server.files(run["run_id"], chunks.FOLDER) if name.endswith(".parquet")}
         return not uploaded <= self.store.chunk_names(run["run_id"])

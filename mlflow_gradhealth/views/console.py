@@ -87,8 +87,8 @@ def announce(finding: Row) -> None:
 def status_line(verdict: Verdict) -> Text:
     run, steps, status = verdict.run, verdict.profile.steps, verdict.status
     facts = [count(steps, "step")]
-    if status == UNKNOWN:
-        facts.append("too little was recorded to say")
+    if status == UNKNOWN and (steps or not verdict.incomplete):
+        facts.append("no fault found in those" if verdict.incomplete else "too little was recorded to say")
     if verdict.first:
         facts.append(f"likeliest cause: {verdict.first['rule']}")
     if verdict.baselines.runs:
@@ -101,6 +101,8 @@ def summary(verdict: Verdict, announced: Sequence[bool]) -> None:
     """At the end of a run. Findings that were `announced` while it trained are not spelled out again."""
     out = terminal(stderr=True)
     out.print(status_line(verdict), soft_wrap=True)
+    if verdict.incomplete:
+        _paragraph(out, verdict.incomplete)
     if verdict.status in (HEALTHY, UNKNOWN):
         return
     several = len(verdict.profile.latest_streams) > 1
@@ -132,7 +134,7 @@ def show_verdict(out: Console, verdict: Verdict) -> None:
         out.print()
     _paragraph(out, baselines_line(verdict), "dim")
     for note in verdict.notes:
-        _paragraph(out, note, "dim")
+        _paragraph(out, note, "" if note == verdict.incomplete else "dim")
 
 
 def cell(value: object) -> Text:
@@ -166,6 +168,10 @@ def show_scan(out: Console, runs: pd.DataFrame) -> None:
             _checkpoints(out, row)
             if row["model_versions"]:
                 _paragraph(out, f"Registered from this run: {row['model_versions'].replace(',', ', ')}", "yellow")
+    for row in runs[(runs["status"] == UNKNOWN) & runs["message"].notna()].to_dict("records"):
+        out.print()
+        out.print(plain(f"{row['run_name']}: {UNKNOWN}", "bold"), soft_wrap=True)
+        _paragraph(out, row["message"])
     rates = runs.dropna(subset="peak_lr")
     if rates["peak_lr"].nunique() > 1:
         out.print()

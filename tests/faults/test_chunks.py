@@ -112,7 +112,7 @@ def test_the_rest_of_the_run_and_the_other_runs_still_sync(server, workspace, ca
     output = sync(code=2).output
     assert [name for name in (*BAD, "folder") if f"Chunk {name}.parquet" not in output] == []
     assert len(stored(first)) == len(stored(second)) == 40
-    assert mlflow_gradhealth.diagnose(first).attrs["status"] == "healthy"
+    assert mlflow_gradhealth.diagnose(first).attrs["status"] == "unknown"
     assert "Chunk truncated.parquet is damaged" in caplog.text
     assert list(mlflow_gradhealth.scan(workspace.name)["steps"]) == [40, 40]
 
@@ -123,7 +123,7 @@ def test_a_run_whose_artifacts_cannot_be_reached_does_not_stop_a_scan(workspace,
     with sqlite3.connect(workspace / "mlflow.db") as database:
         database.execute("UPDATE runs SET artifact_uri = 'unheard-of://bucket' WHERE name = 'elsewhere'")
     assert list(mlflow_gradhealth.scan("test")["status"]) == ["healthy", "unknown"]
-    assert f"Run {run_id} cannot be brought up to date" in caplog.text
+    assert f"The chunks of run {run_id} cannot be listed" in caplog.text
 
 
 def test_an_oversized_chunk_is_not_even_fetched(proxy, workspace, monkeypatch, caplog):
@@ -152,7 +152,7 @@ def test_columns_and_kinds_of_other_versions_are_passed_over():
 
     _rewritten(change)(Path("other.parquet"))
     rows = chunks.read(Path("other.parquet"))
-    assert set(rows) == set(RECORDS) - {"save"}
+    assert set(rows) == set(RECORDS) - {"save", "file"}
     assert rows["step"].schema == chunks.SCHEMAS["step"]
     assert rows["step"]["step_time"].null_count == len(rows["step"]) == 10
 
@@ -171,7 +171,8 @@ def test_whatever_values_pass_the_checks_can_be_judged(kind, monkeypatch):
     monkeypatch.delenv("MLFLOW_GRADHEALTH_STRICT")  # a rule may trip over them, and then says so itself
     make_run("baseline", age=100)
     for choice in range(3):
-        rows = training(range(30), began=1e9, nan_at=20) | {"save": _rows()["save"]}
+        rows = training(range(30), began=1e9, nan_at=20) | {"save": [_rows()["save"][0] | {"checkpoint": "c"}]}
+        rows["file"] = [{"checkpoint": "c", "time": 2e9, "state": "present", "path": "/b.pt", "file": "/b.pt"}]
         for field in RECORDS[kind].fields:
             value = ABSURD[field.type][choice % len(ABSURD[field.type])]
             changed = rows | {kind: [row | {field.name: value} for row in rows[kind]]}

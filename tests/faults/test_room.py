@@ -113,6 +113,7 @@ def test_a_full_queue_drops_detail_first_and_the_run_says_how_much(trainer):
     assert 100 < lost < 50 * 4
     assert run.data.tags["gradhealth.dropped_rows"] == str(lost)
     assert len(mlflow_gradhealth.history(run.info.run_id)) == 60
-    assert (
-        f"{lost} rows were dropped: the queue was full." in mlflow_gradhealth.diagnose(run.info.run_id).attrs["notes"]
-    )
+    assert mlflow_gradhealth.diagnose(run.info.run_id).attrs == {
+        "status": "unknown",
+        "notes": [f"The record is not whole: {lost} rows were dropped: the queue was full."],
+    }

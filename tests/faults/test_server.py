@@ -1,6 +1,5 @@
 """The tracking server is down, hangs or is slow."""
 
-import os
 import time
 from pathlib import Path
 
@@ -259,7 +258,7 @@ def test_the_next_trainer_on_the_machine_sends_what_the_last_one_left(proxy, tra
     assert not spools()
 
 
-def test_a_run_that_is_deleted_meanwhile_gets_one_warning_and_leaves_no_spool(server, trainer):
+def test_a_run_that_is_deleted_meanwhile_gets_one_warning_and_its_rows_when_it_is_restored(server, trainer):
     process = trainer("""
         autolog()
         job.train(20)
@@ -279,6 +278,9 @@ def test_a_run_that_is_deleted_meanwhile_gets_one_warning_and_leaves_no_spool(se
     assert "deleted" in process.warnings[0]
     assert chunk_names(run_id) == before
     assert len(stored(run_id)) == 60
+    mlflow.MlflowClient().restore_run(run_id)
+    sync()
+    assert_every_row_once(run_id)
     assert not spools()
 
 
@@ -304,22 +306,16 @@ def test_a_run_that_is_restored_in_time_gets_all_its_rows(server, trainer):
     assert_every_row_once(run_id)
 
 
-def test_sync_does_not_try_for_ever_to_send_to_a_run_that_is_gone(proxy, workspace, trainer, caplog):
+def test_sync_gives_up_only_on_a_run_that_cannot_exist(proxy, workspace, trainer, monkeypatch):
     source = "writer.FIRST_UPLOAD_SECONDS = 999; autolog(); job.train(5); spooled(); os._exit(0)"
-    trainer(source).ends()
-    mlflow.delete_run(only_run().info.run_id)
-    sync()
-    assert "has been deleted" in caplog.text
-    assert not spools()
-
-    # Another server at the same address may know the run, or the experiment may be restored.
     mlflow.delete_experiment(deleted := mlflow.create_experiment(f"{workspace.name} deleted"))
     trainer(source, MLFLOW_RUN_ID="0" * 32).ends()
     trainer(source, MLFLOW_EXPERIMENT_ID=deleted).ends()
-    assert sync(code=2).output.count("kept for 7 days") == len(spools()) == 2
-    long_ago = time.time() - (delivery.KEPT_DAYS + 1) * 86400
-    for file in (file for spool in spools() for file in spool.iterdir()):
-        os.utime(file, (long_ago, long_ago))
+    assert (sync(code=2).output.count("said so for 7 days"), len(spools())) == (1, 2)
+    monkeypatch.setattr(delivery, "KEPT_DAYS", 0)
+    sync(code=2)
+    assert len(spools()) == 1
+    mlflow.MlflowClient().restore_experiment(deleted)
     sync()
     assert not spools()
 

@@ -30,7 +30,8 @@ def test_a_killed_trainers_spool_has_all_but_its_last_moments(workspace, trainer
 
     # A reader on this machine finds the rows, and leaves the sending to `sync`.
     assert list(mlflow_gradhealth.history(run_id)["step"]) == list(range(60))
-    assert mlflow_gradhealth.diagnose(run_id).attrs["status"] == "healthy"
+    assert mlflow_gradhealth.diagnose(run_id).attrs["status"] == "unknown"
+    assert only_run().data.tags.get("gradhealth.status") != "healthy"
     assert uploaded(run_id)["step"].empty
     sync()
     assert_every_row_once(run_id)

@@ -7,6 +7,7 @@ import pytest
 
 from mlflow_gradhealth.recording.spool import Spool
 from tests.faults.support import assert_every_row_once, only_run, runs, spools, stored
+from tests.support import python
 
 START = "writer.FIRST_UPLOAD_SECONDS = 999; autolog()"
 
@@ -44,6 +45,30 @@ def test_the_exit_works_where_no_thread_can_start_then(trainer):
     """).ends()
     assert only_run().info.status == "FINISHED"
     assert_every_row_once(only_run().info.run_id)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit('no data')", "FAILED"),
+        ("with contextlib.suppress(SystemExit): sys.exit(1)", "FINISHED"),
+        (
+            "worker = forks.Process(target=lambda: [train(mlp(), steps=3), 1 / 0]); worker.start(); worker.join()",
+            "FAILED",
+        ),
+    ],
+)
+def test_how_a_real_interpreter_ends(ending, status):
+    source = f"""
+        import contextlib, multiprocessing, sys, mlflow_gradhealth
+        from tests.support import mlp, train
+        mlflow_gradhealth.autolog()
+        forks = multiprocessing.get_context("fork")
+        train(mlp(), steps={0 if "worker" in ending else 3})
+        {ending}
+    """
+    python(source, check=False)
+    assert only_run().info.status == status
 
 
 def test_a_script_that_never_trains_gets_no_run(trainer):
@@ -106,7 +131,13 @@ def test_forked_workers_that_train_get_runs_of_their_own(server, trainer):
 
 
 @pytest.mark.parametrize(
-    ("ending", "code", "status"), [("", 0, "FINISHED"), ("sys.exit(3)", 3, "FINISHED"), ("open('absent')", 1, "FAILED")]
+    ("ending", "code", "status"),
+    [
+        ("", 0, "FINISHED"),
+        ("sys.exit(0)", 0, "FINISHED"),
+        ("sys.exit(3)", 3, "FAILED"),
+        ("open('absent')", 1, "FAILED"),
+    ],
 )
 def test_gradhealth_run_records_a_script_that_knows_nothing_of_us(workspace, trainer, ending, code, status):
     Path("project").mkdir()

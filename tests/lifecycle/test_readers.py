@@ -99,11 +99,12 @@ def test_a_run_can_be_read_offline_that_no_reader_saw_online(proxy, trainer):
     trainer("writer.FIRST_UPLOAD_SECONDS = 999; autolog(); job.train(30); spooled(); os._exit(0)").ends()
     run_id = only_run().info.run_id
     proxy.down()
-    assert mlflow_gradhealth.diagnose(run_id).attrs["status"] == "healthy"
+    assert len(mlflow_gradhealth.history(run_id)) == 30
+    assert mlflow_gradhealth.diagnose(run_id).attrs["status"] == "unknown"
     assert gradhealth("diagnose", run_id).exit_code == 0
     proxy.up()
     assert gradhealth("sync", "--run", run_id).exit_code == 0
-    assert select("SELECT run_name, status FROM gradhealth_runs") == [("trainer", "healthy")]
+    assert select("SELECT run_name, status FROM gradhealth_runs") == [("trainer", "unknown")]
 
 
 def test_a_checkpoints_link_is_encoded_no_more_than_it_must_be():
@@ -153,7 +154,7 @@ def test_a_run_that_was_whole_is_read_again_when_a_second_process_writes_without
 def test_a_run_whose_last_chunk_is_late_is_not_taken_for_whole():
     run_id = make_run("run", ended=False)
     mlflow.MlflowClient().set_terminated(run_id)
-    assert _scanned("test") == "healthy"
+    assert _scanned("test") == "unknown"
     upload(run_id, "0002", training(range(30, 40), began=1e9, nan_at=35))
     assert _scanned("test") == "critical"
 

@@ -82,7 +82,7 @@ def test_start_run_does_not_raise_when_our_run_was_deleted_or_ended_behind_our_b
     with mlflow.start_run():
         job.train(8)
     assert _summary() == [("FINISHED", 6), ("FINISHED", 7), ("FINISHED", 8)]
-    assert not spools()
+    assert len(spools()) == 1  # the deleted run may be restored
 
 
 def test_the_scripts_own_mistake_still_raises(job):

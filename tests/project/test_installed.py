@@ -11,9 +11,15 @@ import mlflow
 import torch
 
 from mlflow_gradhealth import demo
-from tests.support import ROOT, gradhealth, python
+from tests.support import ROOT, digits, gradhealth, python
 
 SHIPPED = ("mlflow_gradhealth", "migrations", "dashboards")
+
+
+def accuracy(uri):
+    (model := demo.build_model()).load_state_dict(torch.load(mlflow.artifacts.download_artifacts(uri)))
+    x, y = digits()
+    return (model(x).argmax(1) == y).float().mean()
 
 
 def test_the_wheel_is_whole_and_runs_the_demo(workspace, monkeypatch):
@@ -43,8 +49,10 @@ def test_the_wheel_is_whole_and_runs_the_demo(workspace, monkeypatch):
     uri = re.search(r"MLFLOW_TRACKING_URI=(\S+)", said)[1]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     mlflow.set_tracking_uri(uri)
-    good = re.search(r"last good +(runs:/\S+step-350.pt)", said)[1]
-    demo.build_model().load_state_dict(torch.load(mlflow.artifacts.download_artifacts(good)))
+    good, bad = (re.search(rf"{side} +(runs:/\S+)", said)[1] for side in ("last good", "first bad"))
+    assert [uri.rpartition("/")[2] for uri in (good, bad)] == ["step-400.pt", "step-450.pt"]
+    assert accuracy(good) > 0.95
+    assert accuracy(bad) < 0.5
     digest = gradhealth("report", "run", "digest", "--format", "csv").stdout
     assert [name in digest for name in ("new-schedule", "new-init", good, "baseline-1")] == [True, True, True, False]
 

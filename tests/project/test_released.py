@@ -1,4 +1,4 @@
-"""What a release stored opens, whole, in every later one. Each folder under `released/` holds one format.
+"""What a release stored opens, whole, in every later one. Each folder under `released/` holds what one release stored.
 
 The record in each is of 12 steps of a small network, with a NaN in the input of step 10.
 """
@@ -15,6 +15,8 @@ import sqlalchemy as sa
 from mlflow_gradhealth import checkpoints, chunks, diagnose, history
 from mlflow_gradhealth.config import server_key, spool_dir
 from mlflow_gradhealth.store import open_store
+from mlflow_gradhealth.tracking.server import Server
+from tests.store.support import select
 from tests.support import gradhealth
 
 pytestmark = pytest.mark.parametrize(
@@ -59,3 +61,13 @@ def test_side_store(release, workspace):
             assert list(counts) == [count, count]
         found = connection.execute(sa.text("SELECT rule, step, last_good_checkpoint FROM gradhealth_findings")).all()
     assert found == [("non-finite", 10, "/checkpoints/step-5.pt")]
+
+
+def test_side_store_is_judged_again_with_no_server(release, workspace, monkeypatch):
+    (workspace / "old.db").write_bytes(gzip.decompress((release / "store.db.gz").read_bytes()))
+    monkeypatch.setenv("MLFLOW_GRADHEALTH_STORE_URI", f"sqlite:///{workspace}/old.db")
+    monkeypatch.setattr(Server, "answers", lambda _: False)
+    mlflow.set_tracking_uri("http://127.0.0.1:5000")  # that it was made for; nothing is asked of it
+    ((run_id,),) = select("SELECT run_id FROM gradhealth_runs")
+    assert_whole(run_id, release)
+    assert run_id in gradhealth("report", "run", "digest", "--no-sync", "--format", "csv").stdout

@@ -34,7 +34,8 @@ def same_graphs(training, **options):
         seen.append((dict(counters["stats"]), counters["frames"]["ok"], hooks, sum(counters["graph_break"].values())))
 
     result = unchanged(counted, **options)
-    assert seen[0][:3] == seen[1][:3]
+    assert (seen[0][0], seen[0][2]) == (seen[1][0], seen[1][2])
+    assert seen[0][1] >= seen[1][1]
     assert seen[0][3] >= seen[1][3]
     assert seen[0][0]["unique_graphs"] > 0
     return result

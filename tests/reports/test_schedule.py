@@ -10,13 +10,11 @@ import threading
 import time
 from pathlib import Path
 
-import mlflow
 import pytest
 
 from mlflow_gradhealth.reports.cron import Cron, time_zone
 from mlflow_gradhealth.reports.scheduler import Scheduler
 from tests.reports.support import configure, sent, webhook
-from tests.servers import free_port
 from tests.store.support import DAY, make_run
 from tests.support import gradhealth
 
@@ -125,13 +123,13 @@ def test_the_digest_tells_of_a_run_once(store):
     assert [[row["run_name"] for row in rows] for rows in sent()] == [["yesterday"], ["killed today"]]
 
 
-def test_a_span_that_could_not_be_synced_is_covered_again(store):
-    reports, uri, start = configure(SPAN | {"formats": ["json", "markdown"]}), mlflow.get_tracking_uri(), time.time()
+def test_a_span_that_could_not_be_synced_is_covered_again(store, proxy):
+    reports, start = configure(SPAN | {"formats": ["json", "markdown"]}), time.time()
     due(reports, start)
-    mlflow.set_tracking_uri(f"http://127.0.0.1:{free_port()}")
+    proxy.down()
     assert [outcome.failed for outcome in due(reports, start + DAY)] == [True, False]
     assert "may be out of date" in max(Path("out").glob("*.md")).read_text()
-    mlflow.set_tracking_uri(uri)
+    proxy.up()
     due(reports, start + 2 * DAY)
     assert spans() == [(0, start), (start, start + DAY), (start, start + 2 * DAY)]
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from mlflow_gradhealth.records import ACTIVATIONS, PARAMETERS, STEPS, STREAMS, Field
 from mlflow_gradhealth.store import open_store
-from mlflow_gradhealth.store.tables import CHECKPOINTS, FINDINGS, RUNS
+from mlflow_gradhealth.store.tables import CHECKPOINTS, FINDINGS, ORIGINS, RUNS
 
 PAGE = Path(__file__).parents[2] / "docs/sql.md"
 MARK = "<!-- From here on, written by `python -m tests.store.reference`. -->\n"
@@ -21,6 +21,7 @@ VIEWS = {
     ),
     "gradhealth_findings": (FINDINGS, "One row for each finding, as `diagnose` gives them."),
     "gradhealth_checkpoints": (CHECKPOINTS, "One row for each checkpoint, as `checkpoints` gives them."),
+    "gradhealth_origins": (ORIGINS, "One row for each run and each address of its server that it was read from."),
 }
 COMPUTED = (
     Field("run_id", str, "The run's id in MLflow."),
@@ -35,7 +36,7 @@ def reference(engine):
     for view, (record, about) in VIEWS.items():
         fields = {field.name: field for field in (*STREAMS.fields, *RUNS.fields, *COMPUTED, *record.fields)}
         columns = [column["name"] for column in sa.inspect(engine).get_columns(view)]
-        if record is not RUNS:
+        if record not in (RUNS, ORIGINS):
             assert set(record.columns) - set(columns) <= {"stream"}, f"{view} lacks a column of its table"
         text += f"\n### `{view}`\n\n{about}\n\n| Column | Type | Meaning |\n|---|---|---|\n"
         text += "".join(f"| `{name}` | {TYPES[fields[name].type]} | {fields[name].doc} |\n" for name in columns)

@@ -12,11 +12,11 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from mlflow_gradhealth.store import database, open_store
+from mlflow_gradhealth.store import database, open_store, readonly
 from mlflow_gradhealth.store.tables import metadata
 from tests import postgres
 from tests.servers import free_port
-from tests.store.support import VIEWS, make_run, run_names, select
+from tests.store.support import make_run, run_names, select
 from tests.support import ROOT, gradhealth, python
 
 
@@ -25,7 +25,7 @@ def test_the_migrations_make_the_tables(store):
         context = MigrationContext.configure(connection, opts={"version_table": database.VERSION_TABLE})
         assert compare_metadata(context, metadata) == []
         inspector = sa.inspect(connection)
-        assert sorted(inspector.get_view_names()) == sorted(VIEWS)
+        assert sorted(inspector.get_view_names()) == sorted(readonly.VIEWS)
         for name, table in metadata.tables.items():  # Alembic does not compare these
             assert inspector.get_pk_constraint(name)["constrained_columns"] == table.primary_key.columns.keys()
     config = Config()

@@ -44,7 +44,7 @@ def test_aged_out_rows_come_back_only_by_id(store):
     assert "Left out 2 runs" in gradhealth("sync").output
     for command in ("sync --experiment test --since 200d", "scan test", "report run digest"):
         assert gradhealth(*command.split()).exit_code == 0
-    assert run_names() == {"new"} and mentions(first) == ["gradhealth_run_rows"]
+    assert run_names() == {"new"} and mentions(first) == ["gradhealth_run_rows", "gradhealth_origin_rows"]
     assert gradhealth("gc", "--older-than", "90d").output == "Nothing to drop.\n"
     assert mlflow_gradhealth.diagnose(first)["rule"].tolist() == ["non-finite"]
     assert run_names() == {"new", "first"}

@@ -141,3 +141,45 @@ def test_save_on_failure_and_stop_on(options):
     expected.fit(*data(6), BATCH, shuffle=False, verbose=0)
     for a, b in zip(*([*one.weights, *one.optimizer.variables] for one in (model, expected)), strict=True):
         assert np.array_equal(a, b)
+
+
+def raising_the_rate(*callbacks):
+    """It rises as the fourth epoch begins, after 150 updates."""
+    model = mlp()
+    model.compile(keras.optimizers.Adam(0.01), cross_entropy())
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch, _: 0.01 if epoch < 3 else 3.0)
+    model.fit(*data(50), BATCH, epochs=5, verbose=0, callbacks=[schedule, *callbacks], validation_data=data(5))
+    return model
+
+
+def test_the_best_checkpoint_is_good_when_the_rate_rises_right_after_it():
+    run_id = record(lambda: raising_the_rate(keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)))
+    finding = first_finding(run_id)
+    assert (finding["rule"], finding["step"], finding["first_bad_checkpoint"]) == ("lr-too-high", 150, None)
+    x, y = data(50)
+    assert (keras.models.load_model(finding["last_good_checkpoint"])(x).numpy().argmax(1) == y).mean() > 0.9
+
+
+def test_weights_that_early_stopping_restored_are_good():
+    stopping = keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)
+    run_id = record(lambda: raising_the_rate(stopping).save("final.keras"))
+    assert gh.checkpoints(run_id)[["step", "status"]].to_numpy().tolist() == [[150, "good"]]
+
+
+def test_a_nan_that_a_relu_hides_is_still_in_the_weights():
+    def training():
+        keras.utils.set_random_seed(0)
+        model.compile(keras.optimizers.Adam(0.01), cross_entropy())
+        model.fit(*spoiled(60, 20), BATCH, shuffle=False, verbose=0)
+        model.save_weights("final.weights.h5")
+
+    # As the ReLU that oneDNN fuses into a layer does, on some processors.
+    hidden = keras.layers.Dense(32, activation=lambda x: tf.where(x > 0, x, 0.0), name="hidden")
+    model = keras.Sequential([keras.Input((64,)), hidden, keras.layers.Dense(10)])
+    run_id = record(training)
+    assert np.isnan(hidden.kernel.numpy()).any()
+    assert gh.history(run_id)["grad_state"].iloc[-1] == "finite"
+    finding = first_finding(run_id)
+    assert (finding["rule"], finding["severity"], finding["step"]) == ("non-finite", "critical", 20)
+    assert finding["message"].endswith("hidden/kernel still holds NaN or infinity.")
+    assert gh.checkpoints(run_id)["status"].tolist() == ["bad"]

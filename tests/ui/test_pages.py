@@ -124,7 +124,8 @@ def test_the_page_follows_a_run_while_it_trains(site, connect, page):
         def before(step, optimizer, x):
             if step == 20:
                 mlflow_gradhealth.flush()
-                expect(page.locator(".status")).to_contain_text("healthy")
+                expect(page.locator(".status")).to_contain_text("20 steps")
+                expect(page.get_by_text("Nothing was found so far")).to_be_visible()
                 page.get_by_label("Statistic").select_option("Weight std")
             if step >= 25:
                 x.fill_(float("nan"))

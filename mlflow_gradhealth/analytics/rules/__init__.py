@@ -34,9 +34,11 @@ def judge(training: Training, ignore: Collection[str] = ()) -> list[Finding]:
 def apply(rule: Rule, subject: object) -> list[Finding]:
     try:
         with np.errstate(all="ignore"):
-            return [replace(finding, rule=rule.name, step=int(finding.step)) for finding in rule.check(subject)]
+            return [replace(f, rule=rule.name, step=int(f.step), harm=f.harm or rule.harm) for f in rule.check(subject)]
     except Exception as error:  # one rule's fault must not hide the findings of the others
         report_fault(f"the rule {rule.name}", error)
+        if isinstance(subject, Training):
+            subject.failed_rules.append(rule.name)
         return []
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ...records import Event, Role
 from .. import signs, wording
-from ..findings import CRITICAL, INFO, WARNING, Finding
+from ..findings import CRITICAL, INFO, WARNING, Finding, Harm
 from ..training import Training
 from .registry import rule
 
@@ -110,7 +110,7 @@ def _surely_runs(t: Training, cut: pd.Index) -> bool:
     return bool(seen or signs.struggling(t, below=0.7) or (len(t.matrices) and t.matrices[0] in cut))
 
 
-@rule("zero-gradient", rank=190, explains="lr-too-low vanishing-gradient")
+@rule("zero-gradient", rank=190, explains="lr-too-low vanishing-gradient", harm=Harm.WEIGHTS)
 def zero_gradient(t: Training) -> Iterator[Finding]:
     """The gradient arrives, and is exactly zero from some operation back: a rounding, a step, a norm over one feature.
 

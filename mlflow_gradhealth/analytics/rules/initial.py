@@ -8,7 +8,7 @@ import pandas as pd
 
 from ...records import Curve
 from .. import signs, wording
-from ..findings import CRITICAL, WARNING, Finding
+from ..findings import CRITICAL, WARNING, Finding, Harm
 from ..training import Training
 from ..wording import num
 from .registry import rule
@@ -29,7 +29,7 @@ def _gains(t: Training) -> pd.Series:
     return (np.hypot(rows["weight_std"], rows["weight_mean"]) * np.sqrt(rows["fan_in"].astype(float))).dropna()
 
 
-@rule("init-symmetric", rank=35, explains=f"{OF_EXCESS} init-too-small init-too-large")
+@rule("init-symmetric", rank=35, explains=f"{OF_EXCESS} init-too-small init-too-large", harm=Harm.WEIGHTS)
 def init_symmetric(t: Training) -> Iterator[Finding]:
     """Weights start at zero or at one constant, and stay stuck: they get no gradient, or all units get the same.
 
@@ -85,7 +85,7 @@ def _all_zero(t: Training, names: pd.Index) -> str:
     return f"Each gradient is a product with other zeros: 0 of its {entries:,} entries are non-zero."
 
 
-@rule("init-too-large", rank=70, explains=OF_EXCESS)
+@rule("init-too-large", rank=70, explains=OF_EXCESS, harm=Harm.WEIGHTS)
 def init_too_large(t: Training) -> Iterator[Finding]:
     """The initial weights are too large for their fan-in, and the activations bear it out: they grow or saturate.
 
@@ -119,7 +119,7 @@ def _borne_out(t: Training, mostly_huge: bool) -> str | None:
     return f"The first loss is {num(t.start_loss)}." if len(sizes) < 2 and t.start_loss > 50 else None
 
 
-@rule("init-too-small", rank=80, explains=f"{_SYMPTOMS} weight-collapse lr-too-high")
+@rule("init-too-small", rank=80, explains=f"{_SYMPTOMS} weight-collapse lr-too-high", harm=Harm.WEIGHTS)
 def init_too_small(t: Training) -> Iterator[Finding]:
     """The initial weights are too small for their fan-in: the signal fades on its way, and learning does not start.
 

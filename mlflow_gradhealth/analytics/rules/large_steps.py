@@ -38,7 +38,7 @@ def lr_too_high(t: Training) -> Iterator[Finding]:
     rates = t.finite("lr")
     if onset == raised:
         cause = f"The learning rate rose from {num(rates.loc[: onset - 1].iloc[-1])} to {num(rates[onset])}, and a"
-        advice = "restore the earlier rate, and resume from the last good checkpoint."
+        advice = f"restore the earlier rate{wording.RESUME}"
     else:
         cause = f"At a learning rate of {num(rates.loc[onset : onset + TOGETHER].max())}, a" if len(rates) else "A"
         advice = "lower the learning rate tenfold, or warm it up. Updates of 0.1% to 1% are usual."

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ...records import INPUT, Curve, Event, Role
 from .. import signs, wording
-from ..findings import WARNING, Finding
+from ..findings import WARNING, Finding, Harm
 from ..training import Training
 from ..wording import num, times
 from .registry import rule
@@ -39,7 +39,7 @@ def _slope(profile: pd.Series) -> float:
     return float(np.exp(total)) if np.abs(np.diff(logs)).max() < _ONE_JUMP * abs(total) else 1.0
 
 
-@rule("vanishing-gradient", rank=200, explains="lr-too-low")
+@rule("vanishing-gradient", rank=200, explains="lr-too-low", harm=Harm.WEIGHTS)
 def vanishing_gradient(t: Training) -> Iterator[Finding]:
     """The gradient shrinks on its way back, through the layers or along a sequence, and the model does not learn."""
     if not t.lasted(signs.PATIENCE):
@@ -89,7 +89,12 @@ def _last_layer_moves(t: Training, profile: pd.Series) -> bool:
     return bool(t.parameter("update_ratio")[last].max(axis=1).median() > _MOVING)
 
 
-@rule("exploding-gradient", rank=115, explains="lr-too-high gradient-spike dead-units saturated-units zero-gradient")
+@rule(
+    "exploding-gradient",
+    rank=115,
+    explains="lr-too-high gradient-spike dead-units saturated-units zero-gradient",
+    harm=Harm.WEIGHTS,
+)
 def exploding_gradient(t: Training) -> Iterator[Finding]:
     """The gradient grows through the depth or along a sequence, enough to harm learning.
 

@@ -8,13 +8,13 @@ import pandas as pd
 
 from ...records import INPUT, NON_FINITE, Event
 from .. import signs
-from ..findings import CRITICAL, INFO, WARNING, Finding
+from ..findings import CRITICAL, INFO, WARNING, Finding, Harm
 from ..training import Training
 from .registry import rule
 
 _SCALER_PATIENCE = 40  # skipped steps in a row; halving the scale as often undoes any overflow of the scaler's own
 _OFTEN = 0.1  # share of the steps with a non-finite loss, above which it is more than the odd batch
-_RECOVERY = 3  # steps with a finite gradient at the end, which show that the weights survived
+_RECOVERY = 3  # steps with a finite gradient at the end, without which the run has not recovered
 _IN_FORWARD = "look there for an overflow (exp, float16), a division by zero, or the log or root of a negative number."
 _IN_BACKWARD = (
     "look there for sqrt, a norm or a power at zero, or a `where` whose unused branch is NaN. Add a small epsilon, or "
@@ -29,7 +29,8 @@ def non_finite(t: Training) -> Iterator[Finding]:
     backward pass, or the optimizer.
 
     Where the layer was not observed at that step, the finding gives the narrowest range that is known. Steps that a
-    loss scaler skips are no fault, unless it skips them all.
+    loss scaler skips are no fault, unless it skips them all. It is critical unless the weights are seen to be
+    finite afterwards, and the gradients too.
     """
     steps = t.steps.set_index("step")
     bad_loss, skipped = steps["loss_state"].isin(NON_FINITE), steps["skipped"].astype(bool)
@@ -43,12 +44,31 @@ def non_finite(t: Training) -> Iterator[Finding]:
         step, severity = int(bad_loss.idxmax()), WARNING if bad_loss.mean() > _OFTEN else INFO
     if step is None:
         return
-    later = steps.loc[step + 1 :]
-    if severity == CRITICAL and len(later) >= _RECOVERY and later["grad_state"].tail(_RECOVERY).eq("finite").all():
+    later, weights = steps.loc[step + 1 :], _weights_after(t, step)
+    spoiled_names = weights.index[weights.isin(NON_FINITE)]
+    recovered = len(later) >= _RECOVERY and later["grad_state"].tail(_RECOVERY).eq("finite").all()
+    # Finite gradients prove nothing: some ReLUs turn NaN into zero, and the layers after them train on.
+    survived = recovered and bool(weights.isin(["finite", "zero"]).all())
+    if len(spoiled_names):
+        severity = CRITICAL
+    elif severity == CRITICAL and survived:
         severity = WARNING
     layer, where, advice = _birth(t, step, steps.loc[step])
-    tail = "" if severity == CRITICAL else " The weights survived it."
-    yield Finding(severity, layer, step, where + tail, advice)
+    if severity != CRITICAL:
+        yield Finding(severity, layer, step, where + " The weights survived it." * survived, advice, harm=Harm.NONE)
+        return
+    if recovered and len(spoiled_names):
+        where += f" Later gradients are finite, but {spoiled_names[0]} still holds NaN or infinity."
+    # Weights that turn a finite input into NaN are no place to resume from.
+    overflowed = layer != INPUT and _flag(steps.loc[step], "output_non_finite")
+    yield Finding(severity, layer, step, where, advice, harm=Harm.WEIGHTS if overflowed else None)
+
+
+def _weights_after(t: Training, step: int) -> pd.Series:
+    """By trained parameter: its state when last seen after a step, or NaN. A mask that began infinite is left out."""
+    masks = t.initial.index[t.initial["weight_state"] == "inf"]
+    states = t.parameter("weight_state")[t.trained.difference(masks, sort=False)].loc[step + 1 :]
+    return states.iloc[-1] if len(states) else pd.Series(np.nan, states.columns, dtype=object)
 
 
 def _spoiled_by_update(t: Training) -> Finding | None:
@@ -56,14 +76,17 @@ def _spoiled_by_update(t: Training) -> Finding | None:
     rows = t.parameters[t.parameters["step"] <= (t.last_step if t.broke_at is None else t.broke_at)]
     seen = rows[rows["weight_state"].isin(NON_FINITE) & (rows["grad_state"] != "frozen")]
     caught = rows[np.isinf(rows["update_norm"]) & rows["step"].isin(t.taken.index[t.taken["grad_state"] == "finite"])]
-    if (seen.empty and caught.empty) or (not t.broke and t.length > 1 and caught.empty):
+    if not t.broke and t.length > 1:  # an infinity may be a mask, and a NaN may lie in weights that nothing uses
+        seen = seen[(seen["weight_state"] == "nan") & (seen["grad_state"] != "none")]
+    if seen.empty and caught.empty:
         return None
     step = int(caught["step"].min()) if len(caught) else int(seen["step"].min()) - 1
     first = (caught if len(caught) else seen).sort_values("step", kind="stable").iloc[0]
     name = first["parameter"]
     if step < t.first_step:
         message = f"{name} holds NaN or infinity before the first step."
-        return Finding(CRITICAL, first["layer"], t.first_step, message, "check how it is initialised or loaded.")
+        advice = "check how it is initialised or loaded."
+        return Finding(CRITICAL, first["layer"], t.first_step, message, advice, harm=Harm.WEIGHTS)
     half = t.weights.at[name, "dtype"] == "float16"
     return Finding(
         CRITICAL,

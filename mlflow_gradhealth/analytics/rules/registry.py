@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..findings import Finding
+from ..findings import Finding, Harm
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Rule:
     explains: frozenset[str]
     check: Callable[[Any], Iterable[Finding]]
     compares: bool
+    harm: Harm
 
     @property
     def doc(self) -> str:
@@ -24,7 +25,9 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(name: str, *, rank: int, explains: str = "", compares: bool = False) -> Callable[[Any], Any]:
+def rule(
+    name: str, *, rank: int, explains: str = "", compares: bool = False, harm: Harm = Harm.UPDATE
+) -> Callable[[Any], Any]:
     """The function takes a `Training`, or a `Contrast` if it `compares`, and yields findings.
 
     Among findings that begin at about the same step, a lower `rank` is the likelier root cause. `explains` names the
@@ -32,7 +35,7 @@ def rule(name: str, *, rank: int, explains: str = "", compares: bool = False) ->
     """
 
     def register(check: Any) -> Any:
-        RULES[name] = Rule(name, rank, frozenset(explains.split()), check, compares)
+        RULES[name] = Rule(name, rank, frozenset(explains.split()), check, compares, harm)
         return check
 
     return register

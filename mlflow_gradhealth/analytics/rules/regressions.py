@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import outcome, signs, wording
 from ..contrast import Contrast
-from ..findings import CRITICAL, INFO, TOGETHER, WARNING, Finding
+from ..findings import CRITICAL, INFO, TOGETHER, WARNING, Finding, Harm
 from ..init_changes import InitChange
 from ..step_changes import StepChange
 from .registry import rule
@@ -82,7 +82,7 @@ def lr_regression(c: Contrast) -> Iterator[Finding]:
         yield Finding(severity, change.layer, change.step, message, advice, () if change.layer else layers)
 
 
-@rule("init-regression", rank=33, compares=True)
+@rule("init-regression", rank=33, compares=True, harm=Harm.WEIGHTS)
 def init_regression(c: Contrast) -> Iterator[Finding]:
     """The initial weights differ from the baselines' in scale or distribution, and the run is worse.
 
@@ -95,7 +95,7 @@ def init_regression(c: Contrast) -> Iterator[Finding]:
         yield Finding(severity, change.layers[0], c.training.first_step, message, advice, change.layers)
 
 
-@rule("gradient-regression", rank=230, compares=True)
+@rule("gradient-regression", rank=230, compares=True, harm=Harm.WEIGHTS)
 def gradient_regression(c: Contrast) -> Iterator[Finding]:
     """The run is worse, the gradients of some layers depart from the baselines', and neither the steps nor the
     initial weights explain it.

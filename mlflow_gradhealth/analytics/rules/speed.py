@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import wording
-from ..findings import INFO, WARNING, Finding
+from ..findings import INFO, WARNING, Finding, Harm
 from ..training import Training
 from ..wording import num
 from .registry import rule
@@ -14,7 +14,7 @@ _BLOCKS = 8  # stretches of the run whose typical step times are compared
 _FEWEST_SIZES, _FEWEST_TIMES = 6, 100  # times are far noisier than counts of operations
 
 
-@rule("step-slowdown", rank=220)
+@rule("step-slowdown", rank=220, harm=Harm.NONE)
 def step_slowdown(t: Training) -> Iterator[Finding]:
     """Steps get steadily slower. It is a `warning` only if the graph is seen to grow with each of them."""
     # The first steps trace and compile.

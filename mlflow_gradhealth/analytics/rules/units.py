@@ -7,7 +7,7 @@ import pandas as pd
 
 from ...records import Curve
 from .. import signs, wording
-from ..findings import CRITICAL, WARNING, Finding
+from ..findings import CRITICAL, WARNING, Finding, Harm
 from ..training import Training
 from .registry import rule
 
@@ -41,7 +41,7 @@ def _passed_back(t: Training, layer: str | None) -> float:
     return float(signs.recent((norms.iloc[:, place - 1] / norms[layer]).dropna(), t).median())
 
 
-@rule("dead-units", rank=170, explains=_SYMPTOMS)
+@rule("dead-units", rank=170, explains=_SYMPTOMS, harm=Harm.WEIGHTS)
 def dead_units(t: Training) -> Iterator[Finding]:
     """Nearly all of a layer's units are off for every sample over many batches, or a final ReLU blocks the loss.
 
@@ -99,7 +99,7 @@ def _starved(t: Training) -> bool:
     return bool(t.parameter("grad_norm")[t.matrices[:1]].iloc[-1:].eq(0).any().any())
 
 
-@rule("saturated-units", rank=180, explains=_SYMPTOMS)
+@rule("saturated-units", rank=180, explains=_SYMPTOMS, harm=Harm.WEIGHTS)
 def saturated_units(t: Training) -> Iterator[Finding]:
     """Most outputs of a tanh or sigmoid sit on its flat part over many batches, and learning has stalled.
 

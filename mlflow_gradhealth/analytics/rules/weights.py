@@ -7,7 +7,7 @@ import pandas as pd
 
 from ...records import Event
 from .. import signs, wording
-from ..findings import INFO, WARNING, Finding
+from ..findings import INFO, WARNING, Finding, Harm
 from ..training import Training
 from ..wording import num
 from .registry import rule
@@ -22,6 +22,7 @@ _FEWEST_ENTRIES = 64  # unrelated matrices of this size correlate by about 0.12
     "weight-collapse",
     rank=110,
     explains="vanishing-gradient dead-units zero-gradient lr-too-low lr-too-high gradient-regression",
+    harm=Harm.WEIGHTS,
 )
 def weight_collapse(t: Training) -> Iterator[Finding]:
     """Weight decay or a penalty drives the weights towards zero, and the model does not learn."""
@@ -52,7 +53,12 @@ def _shrinking_harms(t: Training, left: float) -> bool:
     return left < _SHRUNK and signs.struggling(t, below=0.5 if left < _SHRUNK_FAR else 0.25)
 
 
-@rule("weights-reset", rank=10, explains="gradient-spike lr-too-high init-regression gradient-regression")
+@rule(
+    "weights-reset",
+    rank=10,
+    explains="gradient-spike lr-too-high init-regression gradient-regression",
+    harm=Harm.WEIGHTS,
+)
 def weights_reset(t: Training) -> Iterator[Finding]:
     """Weights that were restored or trained have been initialised again.
 
@@ -89,6 +95,8 @@ def weights_reset(t: Training) -> Iterator[Finding]:
             f"{num(before)} to {num(after)}.",
             "look for an initialiser, reset_parameters() or a model that is built again inside the loop.",
             layers,
+            # As when each epoch ends with a save, and begins with the initialiser.
+            harm=Harm.UPDATE if any(event.step == onset for event in t.events_of(Event.CHANGED)) else None,
         )
         return
 

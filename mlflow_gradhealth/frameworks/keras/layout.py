@@ -1,6 +1,5 @@
 """The names of what one optimizer trains. Layers are held weakly, so no model is kept alive."""
 
-import gc
 import re
 import sys
 import weakref
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...recording.readings import LayerInfo
+from ..instances import Instances
 from . import kinds
 from .forward import Group, Look
 
@@ -27,12 +27,12 @@ class Member:
 
 
 class Layout:
-    def __init__(self, watched: Callable[[], list[Any]]) -> None:
+    def __init__(self, watched: Callable[[], list[Any]], models: Instances) -> None:
         self.name, self.identity = "variables", id(self)
         self.members: dict[int, Member] = {}  # by the variable's key
         self.layers: dict[int, LayerInfo] = {}  # by `Point.owner`
         self._roots: list[weakref.ref[Any]] = []
-        self._watched = watched
+        self._watched, self._models = watched, models
         self._names: set[str] = set()
         self._layer_names: set[str] = set()
 
@@ -56,10 +56,10 @@ class Layout:
         if missing and not any(
             getattr(unknown[key], "_in_graph_mode", True) is True for key in _bare(unknown, missing)
         ):
-            layers, found = _census()
+            layers = [layer for layer in self._models.of(_kind("keras", "Layer")) if "_layers" in vars(layer)]
             # Layers that were called one by one belong to the model that holds them all.
             roots = _owners(sorted(layers, key=lambda layer: -len(layer._flatten_layers())), unknown)
-            modules += found
+            modules += self._models.of(_kind("tensorflow", "Module"))
         inside = {id(layer) for root in roots for layer in root._flatten_layers()}
         self._add_roots(roots, [root for root in called if not root.weights and id(root) not in inside])
         if loose := {key: variable for key, variable in unknown.items() if key not in self.members}:
@@ -92,7 +92,7 @@ class Layout:
 
     def _add_loose(self, loose: dict[int, Any], modules: list[Any], groups: list[Group], registered: bool) -> None:
         paths: dict[int, str] = {}
-        for module, listed in sorted(((m, _paths(m)) for m in modules), key=lambda pair: -len(pair[1])):
+        for module, listed in sorted(((m, _paths(m)) for m in modules), key=_outermost_first):
             if fresh := {key: path for key, path in listed.items() if key in loose and key not in paths}:
                 if not self.members and not paths:
                     self.name, self.identity = type(module).__name__, id(module)
@@ -132,13 +132,9 @@ def _owners(candidates: Sequence[Any], variables: dict[int, Any]) -> list[Any]:
     return owners
 
 
-def _census() -> tuple[list[Any], list[Any]]:
-    """All Keras layers and `tf.Module`s. It reads the whole heap."""
-    layer = getattr(sys.modules.get("keras"), "Layer", ())
-    module = getattr(sys.modules.get("tensorflow"), "Module", ())
-    found = [thing for thing in gc.get_objects() if issubclass(type(thing), (layer, module))]
-    layers = [thing for thing in found if isinstance(thing, layer) and "_layers" in vars(thing)]
-    return layers, [thing for thing in found if isinstance(thing, module)]
+def _kind(package: str, name: str) -> Any:
+    """No class at all if the script has not imported the package."""
+    return getattr(sys.modules.get(package), name, ())
 
 
 def _listing(module: Any) -> list[tuple[tuple[Any, ...], Any]]:
@@ -151,6 +147,10 @@ def _listing(module: Any) -> list[tuple[tuple[Any, ...], Any]]:
 
 def _paths(module: Any) -> dict[int, str]:
     return {id(variable): ".".join(map(str, path)) for path, variable in reversed(_listing(module))}
+
+
+def _outermost_first(pair: tuple[Any, dict[int, str]]) -> tuple[int, int]:
+    return -len(pair[1]), -sum(map(len, pair[1].values()))
 
 
 def _trainable(module: Any) -> dict[int, Any]:

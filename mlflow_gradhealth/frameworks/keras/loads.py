@@ -14,7 +14,7 @@ import numpy as np
 from ...recording import restores
 from ...recording.restores import SAMPLE_LIMIT, Sample
 from ...recording.session import Session
-from . import kinds
+from . import checksums, kinds
 from .forward import Arrays
 from .layout import Member
 
@@ -55,6 +55,7 @@ class Loads:
         path: Path | None = None,
         step: int | None = None,
         into: Any = None,
+        shard: bool = False,
     ) -> None:
         checkpoints = self._session.checkpoints
         samples = {f"tensor{next(self._numbers)}": _sample(arrays, value) for value in values if _size(value)}
@@ -63,7 +64,15 @@ class Loads:
             since = checkpoints.loads
             if into is not None and isinstance(into, Hashable):
                 self._filled[into] = since
-            checkpoints.loaded(file, samples, path=path, step=step, in_use=lambda: self._in_use(arrays, samples, since))
+            checkpoints.loaded(
+                file,
+                samples,
+                path=path,
+                step=step,
+                contents=lambda: checksums.contents(arrays, into.weights if into is not None else ()),
+                shard=shard,
+                in_use=lambda: self._in_use(arrays, samples, since),
+            )
 
     def initialised(self, keys: Iterable[int]) -> None:
         if self._recent:

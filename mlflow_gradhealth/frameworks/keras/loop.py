@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import guarded
 from ...recording.session import Session
+from ..instances import Instances
 from . import kinds, optimizers
 from .forward import Arrays, Look, Trail
 from .loads import Loads
@@ -44,6 +45,7 @@ class Loop:
     def __init__(self, session: Session) -> None:
         self.session, self.loads = session, Loads(session)
         self._watched: list[weakref.ref[Any]] = []
+        self.models = Instances()  # Keras layers and `tf.Module`s
         self._forget()
         session.on_flush.append(self._hand_over)
         session.on_fork.append(self._forget)
@@ -55,6 +57,9 @@ class Loop:
         self._unstepped: dict[frozenset[int], _Unstepped] = {}
         self._passes: deque[Pass] = deque(maxlen=_WAITING_PASSES)
         self.recent: deque[weakref.ref[Trainee]] = deque(maxlen=4)  # those that stepped last
+
+    def met(self, _: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.models.add(model)
 
     def watch(self, model: object) -> bool:
         self._watched = [weakref.ref(other) for other in (model, *self.watched())]

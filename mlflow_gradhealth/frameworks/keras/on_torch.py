@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from keras.src.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from keras.src.trainers.trainer import BaseTrainer
 
 from ...errors import guarded, warn_once
+from ...hooks import Around
 from ...recording.digest import Digest
 from ...records import State
 from ..pytorch import tensors
@@ -66,26 +68,21 @@ class OnTorch:
             warn_once("Keras on PyTorch is not recorded with jit_compile=True.")
             return
         function = getattr(model.train_function, "unrecorded", model.train_function)
+        train_function: Any = self._loop.session.hooks.around(function, self._train)
+        train_function.unrecorded, model.train_function = function, train_function
 
-        def train_function(*args: Any, **kwargs: Any) -> Any:
-            return self._train(function, *args, **kwargs) if self._loop.session.hooks.active else function(*args)
-
-        train_function.unrecorded = function  # type: ignore[attr-defined]
-        model.train_function = train_function
-
-    def _train(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, *args: Any, **kwargs: Any) -> Around:
         thread, shared = self._thread, self._loop.thread
         thread.trail = trail = Trail(shared.depth)
         shared.trails.append(trail)
         try:
             with self._loop.session.claim():
-                result = function(*args, **kwargs)
+                yield None
         finally:
             shared.trails.remove(trail)
             stepped, thread.stepped, thread.trail, thread.loss = thread.stepped, (), None, None
         for trainee in stepped:
             self._loop.stepped(trainee)
-        return result
 
     def _lost(self, loss: Any, *args: Any, **kwargs: Any) -> None:
         if self._thread.trail and isinstance(loss, torch.Tensor):
@@ -94,21 +91,19 @@ class OnTorch:
     def _rate(self, rate: Any, *args: Any) -> None:
         self._thread.lr = rate
 
-    def _apply(self, original: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None) -> Any:
+    def _apply(self, original: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None) -> Around:
         thread = self._thread
         if thread.trail is None or thread.applying or not len(grads):
-            return original(optimizer, grads, trainable_variables)
-        if trainable_variables is not None:
-            trainable_variables = list(trainable_variables)
-        begun = self._begin(optimizer, list(grads), trainable_variables or optimizer._trainable_variables)
+            return
+        variables = optimizer._trainable_variables if trainable_variables is None else list(trainable_variables)
+        begun = self._begin(optimizer, list(grads), variables)
         thread.applying = True
         try:
-            result = original(optimizer, grads, trainable_variables)
+            yield partial(original, optimizer, grads, None if trainable_variables is None else variables)
         finally:
             thread.applying = False
         if begun:
             self._finish(*begun)
-        return result
 
     @guarded
     def _begin(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> tuple[Any, ...] | None:

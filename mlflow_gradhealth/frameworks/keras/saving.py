@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import keras
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
 
-from . import kinds, optimizers
+from . import checksums, kinds, optimizers
 from .loop import Loop
 
 _FEATURE = "Noticing Keras checkpoints"
@@ -18,7 +19,8 @@ def install(loop: Loop) -> None:
 
     def saved(_: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         if (found := _files(filepath)) and getattr(model, "weights", None):
-            loop.session.checkpoints.saved(*found)
+            contents = checksums.contents(loop.arrays, model.weights)
+            loop.session.checkpoints.saved(*found, contents=contents, shard=_is_sharded(found[1]))
 
     def loaded(model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         if (found := _files(filepath)) and kinds.is_a(model, "Layer"):
@@ -26,7 +28,7 @@ def install(loop: Loop) -> None:
             optimizer = getattr(model, "optimizer", None)
             step = optimizers.updates_done(optimizer) if kinds.is_a(optimizer, "BaseOptimizer") else 0
             values = (loop.arrays.read([weight])[0] for weight in weights)
-            loop.loads.loaded(loop.arrays, found[0], values, found[1], step or None, model)
+            loop.loads.loaded(loop.arrays, found[0], values, found[1], step or None, model, _is_sharded(found[1]))
 
     def loaded_into(_: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         loaded(model, filepath)
@@ -34,6 +36,8 @@ def install(loop: Loop) -> None:
     def loaded_legacy(_: Any, group: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         loaded(model, group.file.filename)
 
+    # `EarlyStopping` keeps the best weights so.
+    hooks.after(keras.Layer, "get_weights", lambda *_: loop.session.checkpoints.copied(), _FEATURE)
     hooks.after(saving_lib, "save_model", saved, _FEATURE)
     hooks.after(saving_lib, "save_weights_only", saved, _FEATURE)
     hooks.after(legacy_h5_format, "save_model_to_hdf5", saved, _FEATURE)
@@ -41,6 +45,10 @@ def install(loop: Loop) -> None:
     hooks.after(saving_lib, "load_weights_only", loaded_into, _FEATURE)
     hooks.after(legacy_h5_format, "load_weights_from_hdf5_group", loaded_legacy, _FEATURE)
     hooks.after(legacy_h5_format, "load_weights_from_hdf5_group_by_name", loaded_legacy, _FEATURE)
+
+
+def _is_sharded(path: Path | None) -> bool:
+    return path is not None and path.suffix == ".json"
 
 
 def _files(target: Any) -> tuple[Path, Path | None] | None:

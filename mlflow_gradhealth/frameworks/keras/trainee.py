@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...recording.readings import Plan, StepReading
@@ -13,7 +14,7 @@ from ...recording.recording import Recording
 from ...recording.restores import Sample
 from ...recording.stream import Stream
 from ...recording.track import Track
-from . import kinds, optimizers, rescuing
+from . import checksums, kinds, optimizers, rescuing
 from .detail import Detail
 from .forward import Arrays, Look
 from .layout import Layout
@@ -81,7 +82,7 @@ class Trainee:
         self.loop, self._session = loop, loop.session
         self.optimizer = weakref.ref(optimizer) if optimizer is not None else lambda: None
         self._kind = type(optimizers.inner(optimizer)).__name__ if optimizer is not None else ""
-        self.layout = Layout(loop.watched)
+        self.layout = Layout(loop.watched, loop.models)
         self.held: set[int] = set()
         self._keys: Sequence[int] = ()
         self._names: list[tuple[str, str]] = []
@@ -245,11 +246,22 @@ class Trainee:
                 self._kind,
                 samples=lambda: me._samples(),
                 count=lambda: me.count(),
+                checksums=partial(_checksums, weakref.ref(self)),
             )
 
     def _samples(self) -> dict[str, Sample]:
         assert self._arrays
         return self.loop.loads.matched(self._arrays, list(self.layout.members.values()), self.stream is None)
+
+
+def _checksums(reference: "weakref.ref[Trainee]") -> list[int]:
+    if (trainee := reference()) is None or trainee._arrays is None:
+        return []
+    variables = [trainee.layout.members[key].variable for key in trainee._keys]
+    # A v1 graph's variables have values only in a session, which may be closed by now.
+    if any(getattr(kinds.raw(variable), "_in_graph_mode", not hasattr(variable, "numpy")) for variable in variables):
+        return []
+    return checksums.of(trainee._arrays, variables)
 
 
 def _reading(step: Step, numbers: Numbers) -> StepReading:

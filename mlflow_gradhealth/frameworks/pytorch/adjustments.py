@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import guarded
-from ...hooks import Hooks
+from ...hooks import Around, Hooks
 from . import shards, tensors
 from .compiling import uncompiled
 from .loop import Loop
@@ -17,8 +17,8 @@ from .passes import Clip
 
 
 def install(hooks: Hooks, loop: Loop) -> None:
-    def wrap(owner: Any, name: str, around: Callable[..., Any], feature: str) -> None:
-        hooks.replace(owner, name, lambda original: uncompiled(hooks, original, partial(around, loop)), feature)
+    def wrap(owner: Any, name: str, hook: Callable[..., Around], feature: str) -> None:
+        hooks.wrap(owner, name, partial(hook, loop), feature, uncompiled)
 
     utils, clipping = torch.nn.utils, "The gradient norm before clipping"
     # The private name is reached even by a `clip_grad_norm_` that was imported before `autolog()`.
@@ -28,7 +28,7 @@ def install(hooks: Hooks, loop: Loop) -> None:
     cells = [cell for cell in utils.clip_grad_value_.__closure__ or () if callable(cell.cell_contents)]
     inner: Any = getattr(utils.clip_grad_value_, "__wrapped__", None)
     if len(cells) == 1 and cells[0].cell_contents is inner:
-        cells[0].cell_contents = uncompiled(hooks, inner, partial(_clip_by_value, loop))
+        cells[0].cell_contents = uncompiled(inner, hooks.around(inner, partial(_clip_by_value, loop)))
         hooks.on_remove(partial(setattr, cells[0], "cell_contents", inner))
     else:
         wrap(utils, "clip_grad_value_", _clip_by_value, clipping)
@@ -42,10 +42,10 @@ def _as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 def _clip_by_norm(
     loop: Loop, original: Any, /, parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    parameters = _as_list(parameters)
+) -> Around:
+    parameters = _as_list(parameters)  # it may be a generator, so from here on the call must be made with the list
     _note_factor(loop, parameters, max_norm, total_norm)
-    return original(parameters, max_norm, total_norm, *args, **kwargs)
+    yield partial(original, parameters, max_norm, total_norm, *args, **kwargs)
 
 
 @guarded
@@ -72,27 +72,24 @@ def _norms_before(parameters: list[Tensor]) -> Clip:
     return Clip(list(grads), norms=tensors.norms(list(grads.values())))
 
 
-def _clip_by_value(loop: Loop, original: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def _clip_by_value(loop: Loop, original: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Around:
     parameters = _as_list(parameters)
-    if clip := guarded(_norms_before)(parameters):
-        loop.thread.passes.clips.append(clip)
-    return original(parameters, *args, **kwargs)
+    guarded(lambda: loop.thread.passes.clips.append(_norms_before(parameters)))()
+    yield partial(original, parameters, *args, **kwargs)
 
 
-def _scale(loop: Loop, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = original(scaler, *args, **kwargs)
+def _scale(loop: Loop, _: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Around:
+    yield None
     if tensors.readable(scale := getattr(scaler, "_scale", None)):
         loop.thread.scale = tensors.number(scale)
-    return result
 
 
-def _scaler_step(loop: Loop, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _scaler_step(loop: Loop, _: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Around:
     steps = loop.thread.steps
-    result = original(scaler, optimizer, *args, **kwargs)
+    yield None
     if loop.thread.steps == steps and scaler.is_enabled() and not loop.session.claimed():
         inner = optimizer
         while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer) and wrapped is not inner:
             inner = wrapped
         loop.before_update(inner, skipped=True)
         loop.after_update(inner)
-    return result

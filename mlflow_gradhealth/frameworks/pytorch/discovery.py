@@ -1,35 +1,14 @@
 """Finds the modules and optimizers that own some parameters, and the names that the script knows them by."""
 
-import gc
-import sys
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import compress
-from types import FrameType
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from ..instances import script_globals
+
 _WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-
-
-@dataclass
-class Census:
-    modules: list[nn.Module]
-    optimizers: list[Optimizer]
-
-
-def census(known: Iterable[nn.Module]) -> Census:
-    """Every live module and optimizer. `known` stands in for those that `gc.freeze()` hides."""
-    objects = gc.get_objects()
-    # `isinstance` would ask each object for its class, which wakes lazy proxies.
-    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, (nn.Module, Optimizer))}
-    found = list(compress(objects, map(wanted.__contains__, map(type, objects))))
-    del objects
-    modules = {id(m): m for m in (*found, *known) if isinstance(m, nn.Module) and "_modules" in vars(m)}
-    optimizers = [item for item in found if isinstance(item, Optimizer) and "param_groups" in vars(item)]
-    return Census(list(modules.values()), optimizers)
 
 
 def held_by(optimizer: Optimizer) -> list[Any]:
@@ -103,11 +82,7 @@ def attribute_names(wanted: Collection[int], holders: Iterable[tuple[str, nn.Mod
 def script_names(wanted: Collection[int], holders: Iterable[tuple[str, nn.Module]]) -> dict[int, str]:
     """Names for objects that no model lists: a plain attribute of a module, or a global variable of the script."""
     names = attribute_names(wanted, holders)
-    # Not locals: reading them leaves a copy on the frame, which would keep a deleted model alive.
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        for name, value in list(frame.f_globals.items()):
-            if id(value) in wanted and not name.startswith("_"):
-                names.setdefault(id(value), name)
-        frame = frame.f_back
+    for name, value in script_globals():
+        if id(value) in wanted and not name.startswith("_"):
+            names.setdefault(id(value), name)
     return names

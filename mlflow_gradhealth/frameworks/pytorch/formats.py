@@ -2,12 +2,14 @@
 
 import importlib
 import os
+import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...errors import guarded
+from ...hooks import Around, register
 from ...recording.checkpoints import Moment
+from ...recording.versions import Contents
 from .libraries import when_ready
 from .saving import FEATURE, Saving
 
@@ -22,18 +24,21 @@ def install(saving: Saving) -> None:
 
 class _Safetensors:
     def __init__(self, saving: Saving) -> None:
-        self._saving = saving
+        self._saving, self._thread = saving, threading.local()
 
     def install(self, module: ModuleType) -> None:
         # The names that `save_file` and `load_file` call, since those are often imported before `autolog()`.
         self._open = module.safe_open
+        flatten = "_flatten" if hasattr(module, "_flatten") else "_flatten_as_ptr"
+        self._saving.session.hooks.after(module, flatten, self._flattened, FEATURE)
         self._saving.session.hooks.after(module, "serialize_file", self._saved, FEATURE)
         self._saving.session.hooks.after(module, "safe_open", self._opened, FEATURE)
 
+    def _flattened(self, _: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        self._thread.contents = self._saving.contents(tensors)
+
     def _saved(self, _: None, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-        with self._open(filename, framework="pt") as file:
-            shapes = [(name, tuple(file.get_slice(name).get_shape())) for name in file.keys()]  # noqa: SIM118
-        self._saving.saved(Path(filename), self._saving.names_weights(shapes))
+        self._saving.saved(Path(filename), vars(self._thread).pop("contents", None))
 
     def _opened(self, _: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
         if not self._saving.listening():
@@ -68,27 +73,21 @@ class _Distributed:
     def _written(self, folder: Path, weights: bool) -> None:
         moment = self._begun.pop(folder, None)
         if (folder / ".metadata").is_file():
-            self._saving.saved(folder / ".metadata", weights, folder, moment)
+            self._saving.saved(folder / ".metadata", Contents() if weights else None, folder, moment)
 
-    def _in_background(self, original: Any, executor: Any, state: Any, /, **kwargs: Any) -> Any:
-        folder = self._begin(kwargs.get("storage_writer") or kwargs.get("checkpoint_id"))
-        future = original(executor, state, **kwargs)
+    def _in_background(self, _: Any, executor: Any, state: Any, /, **kwargs: Any) -> Around:
+        folder = _folder(kwargs.get("storage_writer") or kwargs.get("checkpoint_id"))
+        if not (folder and self._saving.listening()):
+            return
+        self._begun[folder] = self._saving.session.checkpoints.moment()
+        future = yield None
 
-        @guarded
         def done(_: Any) -> None:
             # A thread has reported through `_saved` by now; another process has not.
             if folder in self._begun and future.exception() is None:
                 self._written(folder, True)
 
-        if folder:
-            future.add_done_callback(done)
-        return future
-
-    @guarded
-    def _begin(self, target: Any) -> Path | None:
-        if (folder := _folder(target)) and self._saving.listening():
-            self._begun[folder] = self._saving.session.checkpoints.moment()
-        return folder
+        register(future.add_done_callback, done)
 
     def _loaded(self, _: None, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
         if (folder := _folder(storage_reader)) and (folder / ".metadata").is_file():

@@ -13,11 +13,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ...errors import report_fault
+from ...hooks import register
 from ...recording.digest import Digest
 from ...recording.session import Session
 from ...records import State
 from . import internals, kinds, shards, tensors
+from .registry import Registry
 
 _STRANGER_CALLS = 12  # digests spent on a module before it is known to be trained
 _PASSING = 4  # modules of a class that lived for one call, before others like them are taken to do the same
@@ -60,7 +61,7 @@ class Call:
             if grads[index] is not None:
                 self.grad = tensors.norms([grads[index]])[0] if tensors.readable(grads[index]) else State.UNAVAILABLE
 
-        node.register_prehook(arrived)
+        register(node.register_prehook, arrived)
 
 
 class Seen:
@@ -110,12 +111,15 @@ class ForwardWatch:
         self.listeners: list[Callable[[nn.Module], bool]] = []  # hear of each call, while they return True
         self._sharding: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.thread = _PerThread()
-        self.key = nn.modules.module.register_module_forward_hook(self._hook, with_kwargs=True).id
+        self.registry = Registry(session.hooks)
+        self.key = register(nn.modules.module.register_module_forward_hook, self._hook, with_kwargs=True).id
+        self._registered = internals.forward_hooks[self.key]
         session.hooks.on_remove(self._unhook)
 
     def seen(self, module: nn.Module) -> Seen:
         key, notes = id(module), self._seen
         if key not in notes:
+            self.registry.called(module)
             notes[key] = Seen(
                 module, partial(self._forget, key, None if len(module._parameters) else type(module).__name__)
             )
@@ -163,39 +167,34 @@ class ForwardWatch:
         self._suspended -= 1
         if not self._suspended and self._session.hooks.active:
             internals.forward_hooks_with_kwargs[self.key] = True
-            internals.forward_hooks[self.key] = self._hook
+            internals.forward_hooks[self.key] = self._registered
 
     def _hook(self, module: nn.Module, args: tuple, kwargs: Any, output: Any = _NO_OUTPUT) -> None:
         # It is called with one argument less if another thread has just suspended it.
         if torch.compiler.is_compiling() or output is _NO_OUTPUT:
             return
-        try:  # not `guarded`, which would add a call for each layer on each step
-            seen = self._seen.get(id(module)) or self.seen(module)
-            if self.listeners:
-                self.listeners = [listener for listener in self.listeners if listener(module)]
-            mode = (module.training, torch.is_grad_enabled())
-            if mode == (False, False):
-                return
-            if seen.is_layer:
-                self.thread.trail.append((internals.next_node_number(), seen))
-            detail = not seen.owners and seen.budget > 0
-            for reference in seen.owners:
-                if (owner := reference()) is None:
-                    seen.owners, seen.budget = [r for r in seen.owners if r()], _STRANGER_CALLS
-                    continue
-                if owner.stale or seen.takes_input:
-                    owner.refresh()
-                detail |= owner.detail
-                if seen.takes_input and mode[1]:
-                    _add_totals(
-                        owner.input_totals, args[0] if len(args) == 1 and not kwargs else (*args, *kwargs.values())
-                    )
-                if seen.gives_output and mode[1]:
-                    _add_totals(owner.output_totals, output)
-            if detail and not torch.jit.is_tracing():
-                self._capture(seen, module, mode, (*args, *kwargs.values()), output)
-        except Exception as error:
-            report_fault("the forward hook", error)
+        seen = self._seen.get(id(module)) or self.seen(module)
+        if self.listeners:
+            self.listeners = [listener for listener in self.listeners if listener(module)]
+        mode = (module.training, torch.is_grad_enabled())
+        if mode == (False, False):
+            return
+        if seen.is_layer:
+            self.thread.trail.append((internals.next_node_number(), seen))
+        detail = not seen.owners and seen.budget > 0
+        for reference in seen.owners:
+            if (owner := reference()) is None:
+                seen.owners, seen.budget = [r for r in seen.owners if r()], _STRANGER_CALLS
+                continue
+            if owner.stale or seen.takes_input:
+                owner.refresh()
+            detail |= owner.detail
+            if seen.takes_input and mode[1]:
+                _add_totals(owner.input_totals, args[0] if len(args) == 1 and not kwargs else (*args, *kwargs.values()))
+            if seen.gives_output and mode[1]:
+                _add_totals(owner.output_totals, output)
+        if detail and not torch.jit.is_tracing():
+            self._capture(seen, module, mode, (*args, *kwargs.values()), output)
 
     def _capture(self, seen: Seen, module: nn.Module, mode: tuple[bool, bool], inputs: tuple, output: Any) -> None:
         thread = self.thread

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...hooks import register
 from ...records import Event
 from . import tensors
 from .kinds import operation
@@ -121,7 +122,7 @@ class Tracer:
     def __init__(self, nodes: Sequence[Any]) -> None:
         self._passed: list[tuple[Any, list[Any], list[Any], Any]] = []
         traced = [node for node in nodes if name(node) not in _RESHAPES][-_MAX_TRACED:]
-        self._handles = [node.register_hook(self._hook_for(node)) for node in traced]
+        self._handles = [register(node.register_hook, self._hook_for(node)) for node in traced]
 
     def _hook_for(self, node: Any) -> Any:
         def hook(given: Sequence[Tensor | None], taken: Sequence[Tensor | None]) -> None:

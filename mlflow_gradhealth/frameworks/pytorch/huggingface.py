@@ -1,6 +1,5 @@
 """Transformers, PEFT and Accelerate. They train through plain PyTorch, but a checkpoint of theirs is a folder."""
 
-import functools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,19 +20,9 @@ def install(saving: Saving) -> None:
     def loads(owner: type, name: str, model_of: Callable[..., Any]) -> None:
         hooks.wrap(owner, name, partial(saving.loading_folder, model_of), FEATURE)
 
-    def builds(owner: type) -> None:
-        def build(bound: Any) -> Any:
-            @functools.wraps(bound.__func__)
-            def from_pretrained(*args: Any, **kwargs: Any) -> Any:
-                return saving.loading_folder(_built, bound.__func__, *args, **kwargs)
-
-            return classmethod(from_pretrained)
-
-        hooks.replace(owner, "from_pretrained", build, FEATURE)
-
     def models(module: ModuleType) -> None:
         saves(module.PreTrainedModel, "save_pretrained")
-        builds(module.PreTrainedModel)
+        loads(module.PreTrainedModel, "from_pretrained", _built)
         hooks.after(module, "safe_open", lambda _, file, *a, **k: saving.reading(Path(file)), FEATURE)
 
     def trainer(module: ModuleType) -> None:

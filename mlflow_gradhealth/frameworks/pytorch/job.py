@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ...errors import guarded, logger
+from ...hooks import Around
 from ...recording.session import Session
 from .mailbox import Mailbox
 
@@ -70,12 +71,11 @@ class Job:
             self._store = None
             return None
 
-    def _group_changes(self, original: Any, group: Any, /) -> Any:
+    def _group_changes(self, _: Any, group: Any, /) -> Around:
         self._leave()
-        result = original(group)
+        yield None
         if group is not None:
             self._join()
-        return result
 
     @guarded
     def _join(self) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import discovery
+from .registry import Registry
 
 
 @dataclass(slots=True)
@@ -47,19 +48,19 @@ class Model:
         self,
         held: Sequence[Tensor],
         strays: Sequence[Tensor],
-        census: discovery.Census,
+        registry: Registry,
         chosen: Sequence[nn.Module],
         given_names: dict[int, str],
     ) -> None:
         """`strays` get a gradient without being in `held`. `chosen` are the modules given to `watch()`."""
-        ids = dict.fromkeys(map(id, held))
-        self._others = [weakref.ref(optimizer) for optimizer in census.optimizers]
+        ids, modules = dict.fromkeys(map(id, held)), registry.modules()
+        self._others = [weakref.ref(optimizer) for optimizer in registry.optimizers()]
         roots = [module for _, ref, registered in self._roots if registered and (module := ref()) is not None]
         roots += [m for m in chosen if m not in roots and any(id(p) in ids for p in m.parameters())]
         listed = _listed(roots)
-        roots += discovery.roots_of(dict.fromkeys(i for i in ids if i not in listed), census.modules)
+        roots += discovery.roots_of(dict.fromkeys(i for i in ids if i not in listed), modules)
         listed = _listed(roots)
-        extra = discovery.roots_of(dict.fromkeys(id(p) for p in strays if id(p) not in listed), census.modules)
+        extra = discovery.roots_of(dict.fromkeys(id(p) for p in strays if id(p) not in listed), modules)
         listed |= _listed(extra)
         loose = {id(p): p for p in (*held, *strays) if id(p) not in listed}
         holders = [pair for root in roots for pair in discovery.named_modules(root)]

@@ -7,8 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...errors import guarded
-from ...recording.session import Session
+from ...hooks import Around
 from ...tracking.server import RunAddress
 from .libraries import when_ready
 from .saving import FEATURE, Saving
@@ -20,20 +19,22 @@ _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "ligh
 def install(saving: Saving) -> None:
     hooks = saving.session.hooks
     for trainers, fabric in _PACKAGES.items():
-        when_ready(hooks, trainers, partial(_patch_trainer, saving.session))
+        when_ready(hooks, trainers, partial(_patch_trainer, saving))
         when_ready(hooks, f"{fabric}.plugins.io.torch_io", partial(_patch_files, saving))
 
 
-def _patch_trainer(session: Session, package: ModuleType) -> None:
-    def run_stage(original: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (address := _logger_run(trainer)) is None:
-            return original(trainer, *args, **kwargs)
-        with session.runs.directed_to(address):
-            return original(trainer, *args, **kwargs)
+def _patch_trainer(saving: Saving, package: ModuleType) -> None:
+    session = saving.session
 
-    def unrecorded(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run_stage(_: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Around:
+        saving.forward.registry.add(trainer.lightning_module)  # it is never called, so no hook sees it
+        if address := _logger_run(trainer):
+            with session.runs.directed_to(address):
+                yield None
+
+    def unrecorded(*args: Any, **kwargs: Any) -> Around:
         with session.claim():
-            return original(*args, **kwargs)
+            yield None
 
     # Not `fit`: MLflow's autolog patches that, and two patches there undo each other.
     session.hooks.wrap(package.Trainer, "_run_stage", run_stage, "Recording into the run of Lightning's logger")
@@ -43,7 +44,6 @@ def _patch_trainer(session: Session, package: ModuleType) -> None:
     session.hooks.wrap(callbacks.BatchSizeFinder, "scale_batch_size", unrecorded, tuning)
 
 
-@guarded
 def _logger_run(trainer: Any) -> RunAddress | None:
     for logger in trainer.loggers:
         if any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__) and (run_id := logger.run_id):
@@ -57,6 +57,6 @@ def _patch_files(saving: Saving, module: ModuleType) -> None:
     # Lightning gives `torch.save` a buffer, so only here is the path known.
     def saved(_: None, io: Any, checkpoint: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if os.path.isfile(path):
-            saving.saved(Path(path), saving.holds_weights(checkpoint))
+            saving.saved(Path(path), saving.contents(checkpoint))
 
     saving.session.hooks.after(module.TorchCheckpointIO, "save_checkpoint", saved, FEATURE)

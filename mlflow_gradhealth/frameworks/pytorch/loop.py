@@ -4,7 +4,7 @@ import math
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_hooks
 
 from ...errors import guarded
+from ...hooks import Around, register
 from ...recording.session import Session
-from . import discovery, internals, tensors
+from . import internals, tensors
 from .compiling import uncompiled
 from .follower import Follower
 from .forward import ForwardWatch
@@ -36,7 +37,6 @@ class _PerThread(threading.local):
         self.in_closure = False
         self.steps = 0
         self.last: weakref.ref[Trainee] | None = None
-        self.census: tuple[Passes, list[weakref.ref[Any]], list[weakref.ref[Any]]] | None = None
 
 
 class Loop:
@@ -47,13 +47,13 @@ class Loop:
         self._watched: list[weakref.ref[nn.Module]] = []
         self._forget()
         hooks = session.hooks
-        hooks.replace(torch.autograd, "backward", lambda f: uncompiled(hooks, f, self._backward), "Seeing the loss")
-        eager = internals.never_compiled
-        before = optimizer_hooks.register_optimizer_step_pre_hook(eager(lambda *step: self._before_step(*step)))
-        after = optimizer_hooks.register_optimizer_step_post_hook(eager(lambda *step: self._after_step(*step)))
+        hooks.wrap(torch.autograd, "backward", self._backward, "Seeing the loss", uncompiled)
         hooks.after(Optimizer, "load_state_dict", lambda _, it, *a, **k: self.reloaded.add(it), "Noticing a resume")
-        hooks.on_remove(before.remove)
-        hooks.on_remove(after.remove)
+        for add, hook in (
+            (optimizer_hooks.register_optimizer_step_pre_hook, self._before_step),
+            (optimizer_hooks.register_optimizer_step_post_hook, self._after_step),
+        ):
+            hooks.on_remove(register(add, hook, shell=internals.never_compiled).remove)
         session.on_flush.append(self._hand_over)
         job.on_leave.append(self._hand_over_steps)
         session.on_fork.append(self._forget)
@@ -84,15 +84,6 @@ class Loop:
         """Parameters of the other optimizers that have stepped."""
         return {key for trainee in list(self._trainees.values()) if trainee is not besides for key in trainee.ids}
 
-    def census(self) -> discovery.Census:
-        """Taken once for each step, since it reads the whole heap."""
-        thread = self.thread
-        if thread.census is None or thread.census[0] is not thread.passes:
-            found = discovery.census(self.forward.modules())
-            thread.census = (thread.passes, [*map(weakref.ref, found.modules)], [*map(weakref.ref, found.optimizers)])
-            return found
-        return discovery.Census(_alive(thread.census[1]), _alive(thread.census[2]))
-
     def watched(self) -> list[nn.Module]:
         return _alive(self._watched)
 
@@ -115,24 +106,20 @@ class Loop:
             unstepped.commit()
             if self.session.existing() is None:  # the run is ending: let go of its parameters
                 del self._unstepped[threading.get_ident()]
-                self.thread.passes, self.thread.census = Passes(), None
+                self.thread.passes = Passes()
 
-    def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, _: Any, /, *args: Any, **kwargs: Any) -> Around:
         # A nested call is reentrant checkpointing; under Keras, its own adapter records.
         if internals.backward_task() >= 0 or self.session.claimed():
-            return original(*args, **kwargs)
+            return
         roots = args[0] if args else kwargs.get("tensors")
         weighted = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is not None
         roots = [roots] if isinstance(roots, Tensor) else roots if isinstance(roots, (list, tuple)) else []
-        if not roots or not all(isinstance(root, Tensor) and root.requires_grad for root in roots):
-            return original(*args, **kwargs)
-        noted = self._before_backward(roots, weighted)
-        result = original(*args, **kwargs)
-        if noted:
+        if roots and all(isinstance(root, Tensor) and root.requires_grad for root in roots):
+            noted = self._before_backward(roots, weighted)
+            yield None
             self._after_backward(*noted)
-        return result
 
-    @guarded
     def _before_backward(self, roots: Sequence[Tensor], weighted: bool) -> tuple[Passes, Inspection | None, bool]:
         thread, traced = self.thread, self.forward.thread
         if not thread.in_closure:
@@ -188,7 +175,6 @@ class Loop:
         parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
         self._unstepped[threading.get_ident()] = Unstepped(self, (parameters or leaves)[::-1])
 
-    @guarded
     def _after_backward(self, passes: Passes, look: Inspection | None, probe: bool) -> None:
         if look:
             look.finish()
@@ -257,7 +243,7 @@ class Loop:
         passes.readers.add(id(trainee))
         for look in passes.inspections:
             look.leaves = []
-        self.thread.census, self.forward.listeners = None, []
+        self.forward.listeners = []
         trainee.after_update()
 
 

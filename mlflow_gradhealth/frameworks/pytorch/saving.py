@@ -14,12 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import guarded
+from ...hooks import Around
 from ...recording import restores
 from ...recording.checkpoints import Moment
 from ...recording.session import Session
-from . import discovery, tensors
+from ...recording.versions import Contents
+from . import checksums, discovery, tensors
 from .forward import ForwardWatch
 from .job import Job
+from .libraries import when_ready
 from .use import Use
 
 FEATURE = "Noticing checkpoints"
@@ -36,11 +39,15 @@ def install(saving: "Saving") -> None:
     hooks.after(serialization, "_open_file_like", saving.opened, FEATURE)
     hooks.after(serialization, "_load", saving.unpickled, FEATURE)
     hooks.after(serialization, "_legacy_load", saving.unpickled, FEATURE)
+    for name in ("state_dict", "__setstate__"):  # the second is called on a deep copy
+        hooks.after(nn.Module, name, saving.copied, FEATURE)
+    when_ready(hooks, "mlflow.pytorch", lambda flavour: hooks.after(flavour, "save_model", saving.exported, FEATURE))
 
 
 def named_tensors(content: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     if isinstance(content, nn.Module):
-        content = dict(discovery.unwrapped(content).named_parameters())
+        module = discovery.unwrapped(content)
+        content = dict(module.named_buffers()) | dict(module.named_parameters())
     if isinstance(content, Tensor):
         yield prefix, content
     elif depth and isinstance(content, (Mapping, list, tuple)):
@@ -86,6 +93,11 @@ class _Gathered:
     files: list[Path] = field(default_factory=list)
     weights: list[Path] = field(default_factory=list)
     samples: dict[str, restores.Sample] = field(default_factory=dict)
+    contents: Contents = field(default_factory=Contents)
+
+    @property
+    def sharded(self) -> bool:
+        return len(set(self.weights)) > 1
 
     def place(self) -> tuple[Path, Path]:
         """The one file that stands for the weights, and the folder."""
@@ -93,7 +105,7 @@ class _Gathered:
 
 
 class _PerThread(threading.local):
-    weights = False  # are in the file being written
+    contents: Contents | None = None  # of the file being written, if it holds weights
     reading: Path | None = None
     saves: _Gathered | None = None
     loads: _Gathered | None = None
@@ -103,7 +115,7 @@ class Saving:
     """Where every way of saving or loading PyTorch weights reports."""
 
     def __init__(self, session: Session, forward: ForwardWatch, job: Job) -> None:
-        self.session, self._forward, self._job = session, forward, job
+        self.session, self.forward, self._job = session, forward, job
         self._thread = _PerThread()
 
     def listening(self) -> bool:
@@ -120,17 +132,40 @@ class Saving:
         ends = {(name.rpartition(".")[2], shape) for name, shape in shapes}
         return any(name == "weight" and len(shape) > 1 for name, shape in ends) or any(
             (name, tuple(parameter.shape)) in ends
-            for module in (self._forward.modules() if ends else ())
+            for module in (self.forward.modules() if ends else ())
             for name, parameter in module._parameters.items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
         )
 
-    def saved(self, file: Path | BinaryIO, weights: bool, path: Path | None = None, at: Moment | None = None) -> None:
+    def contents(self, content: Any) -> Contents | None:
+        """None unless it `holds_weights`."""
+        if not (self.listening() and self.holds_weights(content)):
+            return None
+        found = list(named_tensors(content))
+        # Other tensors may hold NaN on purpose, as in a history of losses.
+        modules = self.forward.modules()
+        known = {"weight", "bias", *(name for m in modules for name in (*m._parameters.keys(), *m._buffers.keys()))}
+        own = [tensor for name, tensor in found if name.rpartition(".")[2] in known]
+        return Contents(frozenset(checksums.of(tensor for _, tensor in found)), checksums.has_nan(own))
+
+    def copied(self, _: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and not kwargs.get("prefix") and not torch.jit.is_tracing():
+            self.session.checkpoints.copied()
+
+    def exported(self, _: Any, /, pytorch_model: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        self.session.checkpoints.model_saved(Path(path), self.contents(pytorch_model) or Contents())
+
+    def saved(
+        self, file: Path | BinaryIO, contents: Contents | None, path: Path | None = None, at: Moment | None = None
+    ) -> None:
+        """`contents` is None for a file without weights."""
         if (folder := self._thread.saves) and isinstance(file, Path):
             folder.files.append(file)
-            folder.weights += [file] * weights
-        elif weights and self.listening():
-            self.session.checkpoints.saved(file, path, at=at)
+            if contents:
+                folder.weights.append(file)
+                folder.contents = folder.contents.joined(contents)
+        elif contents and self.listening():
+            self.session.checkpoints.saved(file, path, contents=contents, at=at)
 
     def loaded(self, file: Path, content: Any, path: Path | None = None) -> None:
         weights = self.listening() and self.holds_weights(content)
@@ -140,7 +175,7 @@ class Saving:
             folder.samples |= samples
         elif weights:
             counts = [content.get(key) for key in _STEP_KEYS] if isinstance(content, Mapping) else []
-            self._report_load(file, samples, path, next((count for count in counts if type(count) is int), None))
+            self._report_load(file, samples, content, path, next((n for n in counts if type(n) is int), None))
 
     def reading(self, file: Path, weights: bool = True) -> None:
         """Inside `loading_folder`, a file is read."""
@@ -148,64 +183,67 @@ class Saving:
             folder.files.append(file)
             folder.weights += [file] * weights
 
-    def _report_load(self, file: Path, samples: Samples, path: Path | None, step: int | None) -> None:
-        use = Use(samples, self._forward)
-        self.session.checkpoints.loaded(file, samples, path=path, step=step, in_use=use.elsewhere)
+    def _report_load(
+        self, file: Path, samples: Samples, content: Any, path: Path | None, step: int | None, shard: bool = False
+    ) -> None:
+        self.session.checkpoints.loaded(
+            file,
+            samples,
+            path=path,
+            step=step,
+            contents=lambda: self.contents(content) or Contents(),
+            shard=shard,
+            in_use=Use(samples, self.forward).elsewhere,
+        )
 
     # Folders
 
-    def saving_folder(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """All that `original` saves is one checkpoint."""
+    def saving_folder(self, *args: Any, **kwargs: Any) -> Around:
+        """All that the call saves is one checkpoint."""
         if self._thread.saves:
-            return original(*args, **kwargs)
+            return
         folder = self._thread.saves = _Gathered()
         try:
-            result = original(*args, **kwargs)
+            yield None
         finally:
             self._thread.saves = None
-        if folder.weights:
-            guarded(lambda: self.saved(folder.place()[0], True, folder.place()[1]))()
-        return result
+        if folder.weights and self.listening():
+            self.session.checkpoints.saved(*folder.place(), contents=folder.contents, shard=folder.sharded)
 
-    def loading_folder(self, model_of: Callable[..., Any], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """All that `original` loads is one checkpoint. `model_of(result, *args)` gives the model that got it."""
+    def loading_folder(self, model_of: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Around:
+        """All that the call loads is one checkpoint. `model_of(result, *args)` gives the model that got it."""
         if self._thread.loads:
-            return original(*args, **kwargs)
+            return
         folder = self._thread.loads = _Gathered()
         try:
-            result = original(*args, **kwargs)
+            result = yield None
         finally:
             self._thread.loads = None
-        self._folder_loaded(folder, lambda: model_of(result, *args))
-        return result
-
-    @guarded
-    def _folder_loaded(self, folder: _Gathered, model_of: Callable[[], Any]) -> None:
         if not folder.weights or not self.listening():
             return
         # The model knows best: on the way in, weights are renamed, fused and cast.
-        model = model_of()
+        model = model_of(result, *args)
         samples = tensors.samples(dict(named_tensors(model))) if isinstance(model, nn.Module) else folder.samples
         file, path = folder.place()
-        self._report_load(file, samples, path, _trainer_step(path))
+        self._report_load(file, samples, model, path, _trainer_step(path), folder.sharded)
 
     # `torch.save` and `torch.load`
 
-    def open_writer(self, original: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._thread.weights = False
-        return _Closing(original(target, *args, **kwargs), self, target)
+    def open_writer(self, original: Any, target: Any, /, *args: Any, **kwargs: Any) -> Around:
+        self._thread.contents = None
+        yield lambda: _Closing(original(target, *args, **kwargs), self, target)
 
     def pickled(self, _: None, content: Any, *args: Any, **kwargs: Any) -> None:
-        self._thread.weights = self.holds_weights(content)
+        self._thread.contents = self.contents(content)
 
     def pickled_legacy(self, _: None, content: Any, file: Any, *args: Any, **kwargs: Any) -> None:
-        self._thread.weights = self.holds_weights(content)
+        self._thread.contents = self.contents(content)
         self.written(file)
 
     @guarded
     def written(self, target: Any) -> None:
         if source := _source(target):
-            self.saved(source, self._thread.weights)
+            self.saved(source, self._thread.contents)
 
     def opened(self, _: Any, target: Any, *args: Any, **kwargs: Any) -> None:
         source = _source(target)

@@ -64,7 +64,9 @@ def readable(tensor: Any) -> bool:
         and not internals.dispatch_keys(tensor).has(internals.PYTHON_KEY)
     ):
         return False
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or internals.is_wrapped(tensor):
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    if internals.is_wrapped(tensor) or internals.is_batched(tensor):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

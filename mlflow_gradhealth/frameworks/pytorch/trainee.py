@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from ...recording.readings import Plan
 from ...recording.restores import Sample
 from ...recording.stream import Stream
 from ...recording.track import Track
-from . import discovery, shards, tensors
+from . import checksums, discovery, shards, tensors
 from .detail import Detail
 from .forward import Owner
 from .layout import Layout, Model
@@ -165,6 +165,7 @@ class Trainee:
                 self._kind,
                 samples=lambda: me._samples(),
                 count=lambda: me._count(),
+                checksums=partial(_checksums, self._optimizer),
                 resumed=lambda: me._optimizer() in me._loop.reloaded,
             )
         return self._track
@@ -211,7 +212,7 @@ class Trainee:
         if not self._model.knows([*held, *strays]):
             groups: list[dict[str, Any]] = getattr(self._optimizer(), "param_groups", [])
             given = {id(p): n for g in groups for p, n in zip(g["params"], g.get("param_names", ()), strict=False)}
-            self._model.find(held, strays, self._loop.census(), self._loop.watched(), given)
+            self._model.find(held, strays, self._loop.forward.registry, self._loop.watched(), given)
         # A plain tensor that asks for a gradient is a forgotten parameter if a module keeps it, and else an input.
         plain = {id(t): t for look in passes.inspections for t in look.leaves if not self._model.knows([t])}
         if plain := {key: tensor for key, tensor in plain.items() if key not in elsewhere}:
@@ -258,3 +259,8 @@ class Trainee:
         return max(
             (int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=None
         )
+
+
+def _checksums(optimizer: Callable[[], Optimizer | None]) -> list[int]:
+    held = discovery.held_by(alive) if (alive := optimizer()) is not None else []
+    return checksums.of(parameter for parameter in held if parameter.requires_grad)

@@ -18,4 +18,7 @@ def install(session: Session) -> None:
     programs.install(loop)
     v1.install(loop)
     saving.install(loop)
+    # Not `__init__`, which subclasses often leave out. These are called to keep a variable, and to list them all.
+    for name in ("_track_trackable", "_flatten"):
+        session.hooks.after(tf.Module, name, loop.met, "Finding TensorFlow modules")
     session.watchers.append(lambda model, _: isinstance(model, tf.Module) and loop.watch(model))

@@ -9,6 +9,8 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import backprop
 
+from ...errors import guarded
+
 # Takes the operation's type, those of its inputs and outputs that the tape kept, the gradients that it took and
 # those that it gives. Returns the last.
 Listener = Callable[[str, Sequence[Any], Sequence[Any], Sequence[Any], Any], Any]
@@ -20,14 +22,15 @@ _lock = threading.Lock()
 def _gradient_function(kind: Any, attrs: Any, count: int, inputs: Any, outputs: Any, taken: Any, *rest: Any) -> Any:
     given = backprop._gradient_function(kind, attrs, count, inputs, outputs, taken, *rest)
     listener = _listeners.get(threading.get_ident())
-    return listener(tf.compat.as_str(kind), inputs or (), outputs or (), taken, given) if listener else given
+    heard = listener(tf.compat.as_str(kind), inputs or (), outputs or (), taken, given) if listener else None
+    return given if heard is None else heard
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     thread = threading.get_ident()
     with _lock:
-        earlier, _listeners[thread] = _listeners.get(thread), listener
+        earlier, _listeners[thread] = _listeners.get(thread), guarded(listener)
         pywrap_tfe.TFE_Py_RegisterGradientFunction(_gradient_function)
     try:
         yield

@@ -9,7 +9,7 @@ from keras.src.backend.tensorflow.trainer import Trainer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.optimizers.loss_scale_optimizer import LossScaleOptimizer
 
-from ...errors import guarded
+from ...hooks import Around
 from ..keras import kinds
 from ..keras.loop import Loop
 from . import programs, tapes, updates
@@ -23,16 +23,16 @@ def install(loop: Loop) -> None:
     hooks, listener = loop.session.hooks, updates.Updates(loop)
     loop.arrays = ARRAYS
 
-    def apply(original: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None) -> Any:
+    def apply(original: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None) -> Around:
         variables = None if trainable_variables is None else list(trainable_variables)
         run = partial(original, optimizer, grads, variables)
-        return listener.apply(optimizer, grads, variables or optimizer._trainable_variables, run)
+        yield from listener.apply(optimizer, grads, variables or optimizer._trainable_variables, run)
 
     def rate(value: Any, _: Any) -> None:
         updates.thread.rate = value
 
-    def make_train_function(original: Any, model: Any, /, force: bool = False) -> Any:
-        return original(model, force or bool(_worth_tracing_again(model)))
+    def make_train_function(original: Any, model: Any, /, force: bool = False) -> Around:
+        yield partial(original, model, force or _worth_tracing_again(model))
 
     hooks.wrap(Trainer, "make_train_function", make_train_function, "Recording a model that was trained before")
     for owner in (BaseOptimizer, LossScaleOptimizer):
@@ -41,7 +41,6 @@ def install(loop: Loop) -> None:
     hooks.after(BaseOptimizer, "_get_current_learning_rate", rate, "Recording the learning rate of eager steps")
 
 
-@guarded
 def _worth_tracing_again(model: Any) -> bool:
     """Whether the step was traced before `autolog()`, and a new trace will do the same."""
     function = model.train_function

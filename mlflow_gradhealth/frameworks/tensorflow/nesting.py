@@ -1,6 +1,6 @@
 """An update inside a graph's loop or inner function cannot return its numbers, so it calls back with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import partitioned_call_op
 
 from ...errors import guarded
+from ...hooks import register
 from ...recording.recording import Recording
 from ..keras.loop import Loop
 from ..keras.trainee import Trainee
@@ -43,8 +44,7 @@ class Nest:
         return list(stepped)
 
     def _stand_in(self, name: str, types: list[Any], *arguments: Any) -> list[Any]:
-        plans = [tf.numpy_function(partial(self._begin, station), [], [tf.bool, tf.bool]) for station in self._stations]
-        plans = [[tf.reshape(flag, []) for flag in plan] for plan in plans]
+        plans = [_flags(partial(self._begin, station), [], 2) for station in self._stations]
         peeks = [
             tf.cond(wanted, partial(self._peek, station, arguments), partial(tf.constant, False))
             for station, (_, wanted) in zip(self._stations, plans, strict=True)
@@ -75,17 +75,13 @@ class Nest:
 
     @staticmethod
     def _report(receive: Any, values: Sequence[Any]) -> Any:
-        def callback(*arrays: Any) -> np.bool_:
-            receive([np.asarray(array) for array in arrays])
-            return np.True_
+        return _flags(lambda *arrays: receive([np.asarray(array) for array in arrays]), values, 1)[0]
 
-        return tf.reshape(tf.numpy_function(callback, list(values), tf.bool), [])
-
-    def _begin(self, station: Station) -> tuple[np.bool_, np.bool_]:
+    def _begin(self, station: Station) -> tuple[bool, bool]:
         """Whether the step needs its gradients, and whether its activations."""
         visit = self._visits[station] = station.begin(*self._place) if self._place else None
         detail = bool(visit and visit.detail)
-        return np.bool_(detail), np.bool_(detail and visit and visit.loop.session.options.log_activations)
+        return detail, bool(detail and visit and visit.loop.session.options.log_activations)
 
     def _see(self, station: Station, values: Sequence[Any]) -> None:
         if visit := self._visits.get(station):
@@ -96,3 +92,14 @@ class Nest:
             station.finish(visit, results)
             if visit.step:
                 self._stepped[visit.trainee] = None
+
+
+def _flags(callback: Callable[..., Any], values: Sequence[Any], count: int) -> list[Any]:
+    """Calls back from the graph, for `count` flags. They are false if the callback gives none, as when it fails."""
+
+    def shell(safe: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arrays: np.array(safe(*arrays) or [False] * count)
+
+    return list(
+        tf.unstack(tf.reshape(register(tf.numpy_function, callback, list(values), tf.bool, shell=shell), [count]))
+    )

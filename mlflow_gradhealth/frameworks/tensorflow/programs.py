@@ -11,6 +11,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.ops import handle_data_util
 
 from ...errors import guarded, warn_once
+from ...hooks import Around
 from ..keras.loop import Loop
 from . import definitions, tensors
 from .definitions import Library, Source
@@ -93,7 +94,13 @@ class Program:
             return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in graph.inputs]
         return [tf.TensorSpec(None, argument.type) for argument in self._library.get(name).signature.input_arg]
 
-    def run(self, loop: Loop, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+    def run(self, loop: Loop, function: Any, arguments: Sequence[Any]) -> Around:
+        outputs: list[Any] = []
+
+        def execute() -> list[Any]:
+            outputs.extend(self._execute(function, arguments))
+            return outputs[: len(self._outputs)]
+
         with tensors.untaped():
             for nest in self._nests:
                 nest.open(loop)
@@ -101,7 +108,7 @@ class Program:
             for station, visit in zip(self._stations, visits, strict=True):
                 if visit and visit.detail:
                     station.peek(visit, arguments)
-            outputs = self._execute(function, arguments)
+            yield execute
             rest = iter(outputs[len(self._outputs) :])
             for station, visit in zip(self._stations, visits, strict=True):
                 results = list(itertools.islice(rest, station.results))
@@ -110,7 +117,6 @@ class Program:
         stepped = [visit.trainee for visit in visits if visit and visit.step]
         for trainee in stepped + [trainee for nest in self._nests for trainee in nest.close()]:
             loop.stepped(trainee)
-        return outputs[: len(self._outputs)]
 
     def _execute(self, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
         try:
@@ -167,12 +173,12 @@ def _trains(definition: Any) -> bool:
 
 
 def install(loop: Loop) -> None:
-    def call(original: Any, function: Any, /, *arguments: Any) -> Any:
+    def call(_: Any, function: Any, /, *arguments: Any) -> Around:
         graph = function._cached_graph
         if graph is None or not context.executing_eagerly():
-            return original(function, *arguments)
+            return
         notes = notes_of(graph)
-        program = notes.programs[function.name] if function.name in notes.programs else _program(function, notes)
-        return program.run(loop, function, arguments) if program else original(function, *arguments)
+        if program := notes.programs[function.name] if function.name in notes.programs else _program(function, notes):
+            yield from program.run(loop, function, arguments)
 
     loop.session.hooks.wrap(atomic_function.AtomicFunction, "call_flat", call, "Recording inside tf.function")

@@ -12,6 +12,7 @@ from tensorflow.python.checkpoint import async_checkpoint_helper, checkpoint, ch
 from tensorflow.python.training.saver import Saver
 
 from ...errors import guarded
+from ...hooks import Around
 from ..keras.loop import Loop
 from .tensors import ARRAYS
 
@@ -27,7 +28,7 @@ def install(loop: Loop) -> None:
         background = checkpoint_context.in_async_metrics_context()
         at = moments.popleft() if background and moments else None
         if (file := _data_file(prefix)) and _weights(tf.train.load_checkpoint(os.fspath(prefix))):
-            checkpoints.saved(file, Path(prefix), at=at)
+            checkpoints.saved(file, Path(prefix), shard=_is_shard(file), at=at)
 
     def checkpoint_written(prefix: Any, _: Any, file_prefix: Any, options: Any = None) -> None:
         if not (options and options.experimental_enable_async_checkpoint and tf.executing_eagerly()):
@@ -36,11 +37,13 @@ def install(loop: Loop) -> None:
     def read(prefix: Any) -> None:
         if file := _data_file(prefix):
             reader = tf.train.load_checkpoint(os.fspath(prefix))
-            loop.loads.loaded(ARRAYS, file, map(reader.get_tensor, _weights(reader)), Path(prefix))
+            loop.loads.loaded(
+                ARRAYS, file, map(reader.get_tensor, _weights(reader)), Path(prefix), shard=_is_shard(file)
+            )
 
-    def handed_off(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def handed_off(*args: Any, **kwargs: Any) -> Around:
         moments.append(guarded(checkpoints.moment)())
-        return original(*args, **kwargs)
+        yield None
 
     def checkpoint_read(_: Any, owner: Any, save_path: Any, *args: Any, **kwargs: Any) -> None:
         read(save_path)
@@ -59,6 +62,10 @@ def _data_file(prefix: Any) -> Path | None:
         return None
     shards = glob.glob(f"{glob.escape(os.fspath(prefix))}.data-*-of-*")
     return Path(max(sorted(shards), key=os.path.getsize)) if shards else None
+
+
+def _is_shard(file: Path) -> bool:
+    return not file.name.endswith("-of-00001")
 
 
 def _weights(reader: Any) -> list[str]:

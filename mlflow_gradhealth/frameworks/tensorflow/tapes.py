@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
 from ...errors import guarded
+from ...hooks import Around, register
 from ...records import State
 from ..keras import forward, kinds
 from ..keras.forward import LOGITS, Look, Trail
@@ -50,6 +51,7 @@ class _Watch:
         self.trail = Trail(depth, partial(operations.last_number, self.graph) if self.graph else count)
         # A tape frees what no gradient needs, such as a frozen backbone's outputs. We hold only so much of that.
         self.room = self.trail.room = math.inf if self.graph else _KEPT_ENTRIES
+        self.stop_noting: Callable[[], object] = bool
 
     def note(
         self, kind: str | bytes, inputs: Any, _: Any, outputs: Any, op_name: Any = None, graph: Any = None
@@ -108,38 +110,43 @@ class Tapes:
         watch = self._watches[tape]
         self._loop.thread.trails.append(watch.trail)
         if watch.ops is not None:
-            op_callbacks.add_op_callback(watch.note)
+            watch.stop_noting = register(_add_op_callback, watch.note)
 
     def _popped(self, _: None, tape: Any) -> None:
         watch, trails = self._watches.get(tape), self._loop.thread.trails
         if watch and watch.trail in trails:
             trails.remove(watch.trail)
-            if watch.ops is not None:
-                op_callbacks.remove_op_callback(watch.note)
+            stop, watch.stop_noting = watch.stop_noting, bool
+            stop()
 
-    def _gradient(self, original: Any, tape: Any, /, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    def _gradient(self, original: Any, tape: Any, /, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Around:
         weighted = (args[0] if args else kwargs.get("output_gradients")) is not None
         request = self._before(tape, target, sources, weighted) if tape._tape is not None else None
         zeros = str(args[1] if len(args) > 1 else kwargs.get("unconnected_gradients")).lower().endswith("zero")
         extras = request.extras if request and not zeros else []
         edges: list[tuple[Any, Any]] = []
+
+        def with_extras() -> Any:
+            result, through = original(tape, target, (sources, extras), *args, **kwargs)
+            edges.extend(zip(extras, through, strict=True))
+            return result
+
         muted, thread.muted = thread.muted, True
         try:
             if extras:
                 with backward.listening(backward.distinct):
-                    result, through = original(tape, target, (sources, extras), *args, **kwargs)
+                    result = yield with_extras
             elif request and request.flow and request.watch.graph:
                 with backward.listening(partial(_note_edges, request.flow, edges)):
-                    result, through = original(tape, target, sources, *args, **kwargs), []
+                    result = yield None
             else:
-                result, through = original(tape, target, sources, *args, **kwargs), []
+                result = yield None
             if request:
-                self._after(request, result, edges or list(zip(extras, through, strict=True)))
+                self._after(request, result, edges)
         finally:
             thread.muted = muted
         if tape._tape is None:
             self._watches.pop(tape, None)
-        return result
 
     @guarded
     def _before(self, tape: Any, target: Any, sources: Any, weighted: bool) -> _Request | None:
@@ -265,6 +272,12 @@ class Tapes:
             kept = gradients if step.detail else []
             loop.finish_later(keys, partial(trainee.finish, step, numbers, lambda: kept, look))
             loop.stepped(trainee)
+
+
+def _add_op_callback(callback: Callable[..., Any]) -> Callable[[], object]:
+    """Gives what removes it."""
+    op_callbacks.add_op_callback(callback)
+    return partial(op_callbacks.remove_op_callback, callback)
 
 
 def _note_edges(flow: Flow, edges: list[Any], kind: str, inputs: Any, outputs: Any, taken: Any, given: Any) -> Any:

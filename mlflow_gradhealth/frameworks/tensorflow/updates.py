@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ...errors import guarded, warn_once
+from ...hooks import Around
 from ..keras import kinds, optimizers
 from ..keras.forward import Look
 from ..keras.loop import Loop
@@ -31,21 +32,27 @@ class Updates:
         self._wrapped: list[int] = []  # ids of optimizers that a loss scaler is calling now, on any replica's thread
         self._applied: weakref.WeakKeyDictionary[Trainee, list[int | None]] = weakref.WeakKeyDictionary()
 
-    def apply(self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], run: Callable[[], Any]) -> Any:
-        if id(optimizer) in self._wrapped or not len(gradients) or len(gradients) != len(variables):
-            return run()
-        eager = tf.executing_eagerly()
-        begun = (self._begin if eager else self._note)(optimizer, list(gradients), list(variables))
-        inner = [id(optimizers.inner(optimizer))] if optimizers.scales_loss(optimizer) else []
+    def apply(self, optimizer: Any, gradients: Any, variables: Sequence[Any], run: Callable[[], Any]) -> Around:
+        """`run` makes the update. The hook has used up any iterators, so nothing here may fail before it is yielded."""
+        finish = self._prepare(optimizer, gradients, variables)
+        inner = [id(optimizers.inner(optimizer))] if finish and optimizers.scales_loss(optimizer) else []
         self._wrapped += inner
         try:
-            result = run()
+            yield run
         finally:
             for key in inner:
                 self._wrapped.remove(key)
-        if begun:
-            (self._finish if eager else self._noted)(*begun)
-        return result
+        if finish:
+            finish()
+
+    @guarded
+    def _prepare(self, optimizer: Any, gradients: Any, variables: Sequence[Any]) -> Callable[[], object] | None:
+        """Gives what is to be done after the update."""
+        if id(optimizer) in self._wrapped or not len(gradients) or len(gradients) != len(variables):
+            return None
+        eager = tf.executing_eagerly()
+        begun = (self._begin if eager else self._note)(optimizer, list(gradients), list(variables))
+        return lambda: begun and (self._finish if eager else self._noted)(*begun)
 
     @guarded
     def _begin(self, optimizer: Any, gradients: list[Any], variables: list[Any]) -> tuple[Any, ...] | None:

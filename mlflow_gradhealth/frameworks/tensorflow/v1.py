@@ -13,6 +13,7 @@ from tensorflow.python.ops import gradients_util
 from tensorflow.python.training.optimizer import Optimizer
 
 from ...errors import guarded
+from ...hooks import Around
 from ...records import INPUT
 from ..keras import kinds
 from ..keras.forward import Look
@@ -180,35 +181,40 @@ class Sessions:
             targets = [target for target in tf.nest.flatten(ys) if tf.is_symbolic_tensor(target)]
             _notes(tf.compat.v1.get_default_graph()).passes.append((targets, list(gradients)))
 
-    def _apply(self, original: Any, optimizer: Any, /, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-        pairs = list(grads_and_vars)
+    def _apply(self, original: Any, optimizer: Any, /, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Around:
+        in_graph, pairs = _in_v1_graph(), list(grads_and_vars)
         run = partial(original, optimizer, pairs, *args, **kwargs)
         if not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
-            return run()
+            yield run
+            return
         gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        if not _in_v1_graph():
-            return self._updates.apply(optimizer, gradients, variables, run)
-        result = run()
+        if not in_graph:
+            yield from self._updates.apply(optimizer, gradients, variables, run)
+            return
+        result = yield run
         op = getattr(result, "op", result)
         if isinstance(op, tf.Operation) and op.graph.is_fetchable(op) and not tf.distribute.has_strategy():
             notes, step = _notes(op.graph), args[0] if args else kwargs.get("global_step")
             notes.updates.append(_Update(op, optimizer, variables, gradients, step))
-        return result
 
     def _run(
         self, original: Any, session: Any, /, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    ) -> Around:
         notes = getattr(session.graph, "_gradhealth_v1", None)
         run = partial(original, session)
         begun = self._begin(session.graph, notes, run, fetches, feed_dict) if notes and notes.updates else None
         if not begun:
-            return run(fetches, feed_dict, *args, **kwargs)
-        result, ours = run((fetches, [update.fetches for update, _, _ in begun]), feed_dict, *args, **kwargs)
+            return
+        ours: list[Any] = []
+
+        def run_with_ours() -> Any:
+            result, ours[:] = run((fetches, [update.fetches for update, _, _ in begun]), feed_dict, *args, **kwargs)
+            return result
+
+        yield run_with_ours
         for (update, step, look), values in zip(begun, ours, strict=True):
             self._finish(update, step, look, values, session.graph.version)
-        return result
 
-    @guarded
     def _begin(self, graph: Any, notes: _Notes, run: Any, fetches: Any, feed: Any) -> list[tuple[_Update, Step, Any]]:
         effects = [_effects(notes, op) for op in _fetched(graph, fetches)]
         self._loop.loads.initialised(key for _, keys in effects for key in keys)

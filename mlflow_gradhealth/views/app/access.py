@@ -77,7 +77,7 @@ class PageReader(Reader):
             raise GradHealthError("The tracking server does not answer. Reload this page when it is back.")
         self.ui_base = ui_base
         if server.visitor is not None:
-            self.store = _SharedStore(self.store.engine)
+            self.store = _SharedStore(self.store.engine, self.store.origin)
 
     def filled(self, row: Row, by_id: bool = False) -> Row:
         try:

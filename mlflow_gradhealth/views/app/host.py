@@ -11,7 +11,7 @@ from filelock import FileLock
 from mlflow import server as mlflow_server
 from mlflow.server import handlers
 
-from ...config import cache_dir
+from ...config import private_cache_dir
 from ...errors import GradHealthError, warn_once
 from . import routes
 from .access import Visible
@@ -111,8 +111,7 @@ def guarded_app() -> Any:
     with contextlib.ExitStack() as stack:
         # MLflow sets up its user database before the workers start only under the name `basic-auth`.
         with contextlib.suppress(OSError):
-            cache_dir().mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(cache_dir() / "auth.lock"))
+            stack.enter_context(FileLock(private_cache_dir() / "auth.lock"))
         return auth.create_app(app)
 
 

@@ -1,0 +1,45 @@
+"""Where a run lives: a tracking server, and a workspace of it."""
+
+import hashlib
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+from .config import without_credentials
+
+try:
+    from mlflow.utils import workspace_context
+except ImportError:  # an MLflow from before workspaces
+    workspace_context = None
+
+DEFAULT_WORKSPACE = "default"
+
+
+class Origin(NamedTuple):
+    server: str
+    workspace: str
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256("\n".join(self).encode(errors="surrogatepass")).hexdigest()[:16]
+
+    @classmethod
+    def of(cls, tracking_uri: str, workspace: str | None) -> "Origin":
+        """With no secret in it: a database's settings may hold one too."""
+        server = without_credentials(tracking_uri).partition("?")[0].rstrip("/")
+        if server.startswith("sqlite:///"):
+            server = f"sqlite:///{os.path.realpath(server.removeprefix('sqlite:///'))}"
+        return cls(server, workspace or DEFAULT_WORKSPACE)
+
+
+def current_workspace() -> str | None:
+    return workspace_context.get_request_workspace() if workspace_context else None
+
+
+def in_workspace(name: str | None) -> AbstractContextManager:
+    """For this thread only. None is the default workspace, which is named only to override `MLFLOW_WORKSPACE`: a
+    server without workspaces refuses a request that names one."""
+    if name is None and current_workspace() is None:
+        return nullcontext()
+    enter = getattr(workspace_context, "ServerWorkspaceContext", nullcontext)
+    return enter(name or DEFAULT_WORKSPACE)

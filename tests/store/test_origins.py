@@ -1,0 +1,120 @@
+"""A store may hold the runs of several servers and workspaces. Each sees, hides and drops only its own."""
+
+import shutil
+import stat
+import traceback
+
+import mlflow
+import pytest
+import sqlalchemy as sa
+
+from mlflow_gradhealth import GradHealthError, diagnose, scan
+from mlflow_gradhealth.config import cache_dir
+from mlflow_gradhealth.store import open_store
+from mlflow_gradhealth.tracking.server import Server
+from tests.reports.support import configure, sent
+from tests.servers import free_port
+from tests.store.support import make_run, run_names, select
+from tests.support import gradhealth
+
+
+@pytest.fixture(params=["server", "workspace"])
+def go_to(request, workspace, empty_database, monkeypatch):
+    """Moves between two places, each with an experiment `test`."""
+    for name in ("red", "blue"):
+        shutil.copy(empty_database, workspace / f"{name}.db")
+    if request.param == "workspace":
+        monkeypatch.setenv("MLFLOW_ENABLE_WORKSPACES", "true")
+        mlflow.set_tracking_uri(f"sqlite:///{workspace}/red.db")
+        for name in ("red", "blue"):
+            mlflow.create_workspace(name)
+
+    def go(name):
+        if request.param == "workspace":
+            monkeypatch.setenv("MLFLOW_WORKSPACE", name)
+        else:
+            mlflow.set_tracking_uri(f"sqlite:///{workspace}/{name}.db")
+
+    return go
+
+
+def fill(go_to):
+    ids = {}
+    for name in ("red", "blue"):
+        go_to(name)
+        ids[name] = make_run(f"of-{name}", nan_at=10)
+        assert gradhealth("sync").exit_code == 0
+    return ids
+
+
+def reported(name="digest"):
+    return [who for who in ("of-red", "of-blue") if who in gradhealth("report", "run", name, "--format", "csv").stdout]
+
+
+def test_each_leaves_the_other_alone(store_uri, go_to, monkeypatch):
+    ids = fill(go_to)
+    configure({"name": "own", "sql": "SELECT DISTINCT run_name FROM gradhealth_steps"})
+    assert reported() == reported("own") == ["of-blue"]
+    assert "Left alone 1 run" in gradhealth("gc").stdout
+    assert run_names() == {"of-red", "of-blue"}
+    assert len(set(select("SELECT server, workspace FROM gradhealth_origins"))) == 2
+
+    with monkeypatch.context() as offline:
+        offline.setattr(Server, "answers", lambda _: False)
+        assert scan("test")["run_name"].tolist() == ["of-blue"]
+        with pytest.raises(GradHealthError, match="has no run"):
+            diagnose(ids["red"])
+
+    mlflow.MlflowClient().delete_run(ids["blue"])
+    gradhealth("gc", "--older-than", "1s")
+    assert select("SELECT DISTINCT run_id FROM gradhealth_step_rows") == [(ids["red"],)]
+
+
+def test_each_has_its_own_schedule(store_uri, go_to):
+    fill(go_to)
+    for name in ("red", "blue"):
+        go_to(name)
+        shutil.rmtree("out", ignore_errors=True)
+        configure({"name": "digest", "schedule": "@daily", "formats": ["json"], "destinations": [{"folder": "out"}]})
+        assert gradhealth("report", "due").exit_code == 0
+        assert [row["run_name"] for rows in sent() for row in rows] == [f"of-{name}"]
+
+
+def test_the_runs_of_an_older_store_go_to_the_server_that_has_them(store_uri, go_to):
+    fill(go_to)
+    with open_store(mlflow.get_tracking_uri()).engine.begin() as connection:
+        connection.execute(sa.text("DELETE FROM gradhealth_origin_rows"))
+    assert "Nothing to drop" in gradhealth("gc").stdout
+    assert reported() == ["of-blue"]
+    assert run_names() == {"of-red", "of-blue"}
+    go_to("red")
+    assert reported() == ["of-red"]
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_the_cached_store_is_its_owners_alone():
+    cache_dir().mkdir(0o755, parents=True)
+    open_store("http://127.0.0.1:1")
+    assert [mode(cache_dir()), *map(mode, cache_dir().glob("*.db"))] == [0o700, 0o600]
+
+
+def test_the_store_beside_a_private_database_is_private(workspace):
+    (workspace / "mlflow.db").chmod(0o600)
+    open_store(mlflow.get_tracking_uri())
+    assert mode(workspace / "gradhealth.db") == 0o600
+
+
+@pytest.mark.parametrize("credentials", ["s3cret", "s3cret:", "s3cret:x-oauth-basic", "ada:s3cret"])
+def test_credentials_in_the_tracking_uri_are_never_printed(credentials, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    mlflow.set_tracking_uri(f"http://{credentials}@127.0.0.1:{free_port()}")
+    with pytest.raises(GradHealthError) as caught:
+        Server().run("a" * 32)
+    said = [
+        gradhealth(*command).output for command in (["sync"], ["gc"], ["scan", "test"], ["report", "run", "digest"])
+    ]
+    assert all("does not answer" in text for text in said)
+    assert "s3cret" not in "".join([*said, *traceback.format_exception(caught.value)])
