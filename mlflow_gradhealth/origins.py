@@ -2,10 +2,9 @@
 
 import hashlib
 import os
+import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
-
-from .config import without_credentials
 
 try:
     from mlflow.utils import workspace_context
@@ -21,15 +20,21 @@ class Origin(NamedTuple):
 
     @property
     def key(self) -> str:
-        return hashlib.sha256("\n".join(self).encode(errors="surrogatepass")).hexdigest()[:16]
+        return _digest("\n".join(self))[:16]
 
     @classmethod
     def of(cls, tracking_uri: str, workspace: str | None) -> "Origin":
-        """With no secret in it: a database's settings may hold one too."""
-        server = without_credentials(tracking_uri).partition("?")[0].rstrip("/")
-        if server.startswith("sqlite:///"):
-            server = f"sqlite:///{os.path.realpath(server.removeprefix('sqlite:///'))}"
+        """With no secret in it. A database's settings may hold one, and may also say which database it is."""
+        if tracking_uri.startswith("sqlite:///"):
+            server = f"sqlite:///{os.path.realpath(tracking_uri.removeprefix('sqlite:///').partition('?')[0])}"
+        else:
+            address, _, settings = re.sub(r"://.*@", "://", tracking_uri).partition("?")
+            server = address.rstrip("/") + (f"?{_digest(settings)[:8]}" if settings else "")
         return cls(server, workspace or DEFAULT_WORKSPACE)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def current_workspace() -> str | None:

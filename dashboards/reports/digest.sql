@@ -1,6 +1,6 @@
 -- Unhealthy runs
 -- Each flagged run that was active in the span, or whose verdict came in it, with its likeliest cause. Then each run
--- that cannot be judged because its record is not whole. The worst and latest come first.
+-- that cannot be judged because its record is not whole, unless it may just be training. The worst and latest come first.
 SELECT r.run_name, r.status, f.rule, f.layer, f.step, r.experiment_name, r.last_time, r.run_id, r.url,
     COALESCE(f.message, r.incomplete) AS message, f.advice,
     f.last_good_checkpoint, f.last_good_url, f.first_bad_checkpoint, f.first_bad_url
@@ -10,7 +10,9 @@ LEFT JOIN gradhealth_findings f ON f.run_id = r.run_id AND f.position = (
 )
 WHERE (
         f.run_id IS NOT NULL
-        OR r.incomplete IS NOT NULL AND (r.end_time IS NOT NULL OR r.tagged_status IN ('warning', 'critical'))
+        OR r.incomplete IS NOT NULL AND (
+            r.end_time IS NOT NULL OR r.steps = 0 OR r.tagged_status IN ('warning', 'critical')
+        )
     )
     AND r.start_time < :until AND (
         r.last_time >= :since

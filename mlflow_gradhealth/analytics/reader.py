@@ -134,7 +134,7 @@ class Reader:
                 self.note(f"Run {run_id} cannot be brought up to date. {redact(error)}")  # the others can
         if changed:
             row.update(self.store.rows(RUNS, [run_id])[0])
-        if self.offline:  # a chunk that could not be read is known of only from the last time
+        if self.offline and not row["whole"]:  # a chunk that could not be read is known of only from the last time
             row["missing"] = row["missing"] or self._missing(row)
         return row
 
@@ -174,18 +174,22 @@ class Reader:
         except GradHealthError as error:  # the store may have all of it even so, as on its trainer's machine
             self.note(f"The chunks of run {run_id} cannot be listed. {redact(error)}")
         missing = self._missing(row, unreadable)
-        self._set(row, missing=missing, aged_out=False)
-        validation = json.dumps({key: self._validation(run_id, key) for key in description.validation_keys(row)})
-        # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
-        whole = listed and not missing and row["end_time"] is not None and not Spool.is_open_for(run_id)
-        self._set(row, whole=whole, validation=validation)
-
-    def _set(self, row: Row, **new: Any) -> None:
-        stored = self.store.rows(RUNS, [row["run_id"]])[0]
-        if any(stored[name] != value for name, value in new.items()):
-            # With the signs as we saw them, in case another reader has stored later ones.
-            signs = {name: row[name] for name in _SIGNS} if "whole" in new else {}
-            self.store.update_runs([{"run_id": row["run_id"]} | new | signs])
+        # With the signs as we saw them, in case another reader has stored later ones.
+        new = {name: row[name] for name in ("run_id", *_SIGNS)} | {
+            "missing": missing,
+            "aged_out": False,
+            "whole": False,
+        }
+        try:
+            new["validation"] = json.dumps(
+                {key: self._validation(run_id, key) for key in description.validation_keys(row)}
+            )
+            # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
+            new["whole"] = listed and not missing and row["end_time"] is not None and not Spool.is_open_for(run_id)
+        finally:
+            stored = self.store.rows(RUNS, [run_id])[0]
+            if any(stored[name] != value for name, value in new.items() if name not in _SIGNS):
+                self.store.update_runs([new])
 
     def _fetch(self, run_id: str) -> list[str]:
         """Gives the chunks that cannot be read."""

@@ -159,7 +159,8 @@ def _finish(spool: Spool, server: Server, interrupted: Callable[[], bool]) -> Tr
         spool.gone_since = (gone_since or time.time()) if surely_there else gone_since
         if surely_there and gone_since and time.time() - gone_since > KEPT_DAYS * 86400:
             spool.discard()
-            return Trouble(f"{error} It has said so for {KEPT_DAYS} days, so the rows left for it are discarded.", True)
+            warn_once(f"{error} It has said so for {KEPT_DAYS} days, so the rows left for it are discarded.")
+            return None
         return Trouble(f"{unsent} {error} They are kept until it has said so for {KEPT_DAYS} days; {discard}")
     except Exception as error:
         spool.gone_since = gone_since

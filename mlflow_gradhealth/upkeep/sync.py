@@ -121,9 +121,7 @@ class Sync:
         verdict = verdict_of(self._reader, self._reader.filled(run))
         if not (verdict.profile.streams or run["missing"]):
             return
-        # One that is still training, and has shown no fault, may simply have chunks on their way.
-        overdue = run["end_time"] is not None or run["tagged_status"] in (WARNING, CRITICAL)
-        if run["missing"] not in (None, NO_END) and overdue:
+        if run["missing"] not in (None, NO_END):
             self._result.problems.append(f"Run {run['run_id']} ({run['run_name']}): {verdict.incomplete}")
         changed = run["verdict_key"] != before
         self._result.statuses[verdict.status] += 1

@@ -3,14 +3,18 @@
 import shutil
 import stat
 import traceback
+from pathlib import Path
 
 import mlflow
 import pytest
 import sqlalchemy as sa
+from alembic import command, config
 
 from mlflow_gradhealth import GradHealthError, diagnose, scan
-from mlflow_gradhealth.config import cache_dir
-from mlflow_gradhealth.store import open_store
+from mlflow_gradhealth.config import cache_dir, resource
+from mlflow_gradhealth.origins import Origin
+from mlflow_gradhealth.reports.scheduler import Scheduler
+from mlflow_gradhealth.store import database, open_store
 from mlflow_gradhealth.tracking.server import Server
 from tests.reports.support import configure, sent
 from tests.servers import free_port
@@ -113,8 +117,33 @@ def test_credentials_in_the_tracking_uri_are_never_printed(credentials, monkeypa
     mlflow.set_tracking_uri(f"http://{credentials}@127.0.0.1:{free_port()}")
     with pytest.raises(GradHealthError) as caught:
         Server().run("a" * 32)
-    said = [
-        gradhealth(*command).output for command in (["sync"], ["gc"], ["scan", "test"], ["report", "run", "digest"])
-    ]
+    said = [gradhealth(*words).output for words in (["sync"], ["gc"], ["scan", "test"], ["report", "run", "digest"])]
     assert all("does not answer" in text for text in said)
     assert "s3cret" not in "".join([*said, *traceback.format_exception(caught.value)])
+
+
+def test_an_origin_holds_no_secret_and_tells_databases_apart():
+    uris = ["postgresql://ada:s3/cr?et@db/a", "postgresql://db?dbname=a&password=s3cret", "postgresql://db?dbname=b"]
+    servers = {Origin.of(uri, None).server for uri in uris}
+    assert (len(servers), [server for server in servers if "s3" in server]) == (3, [])
+    assert Origin.of("https://token@mlflow/", None) == Origin.of("https://mlflow", "default")
+
+
+def test_a_store_of_the_first_schema_keeps_its_rows_its_schedule_and_its_users_views(store_uri):
+    url = database.parse(store_uri)
+    if url.get_backend_name() == "sqlite":
+        Path(url.database).parent.mkdir()
+    (report,) = configure({"name": "digest", "schedule": "@daily", "destinations": [{"folder": "out"}]})
+    with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
+        settings = config.Config(attributes={"connection": connection, "version_table": database.VERSION_TABLE})
+        settings.set_main_option("script_location", str(resource("migrations")))
+        command.upgrade(settings, "0001")
+        for statement in (
+            "INSERT INTO gradhealth_run_rows (run_id, run_name, deleted) VALUES ('a', 'old', FALSE)",
+            "INSERT INTO gradhealth_stream_rows (run_id, stream) VALUES ('a', 's')",
+            f"INSERT INTO gradhealth_delivery_rows VALUES ('digest', '{report.destinations[0].key}', 7, 7, 7, 0, NULL)",
+            "CREATE VIEW theirs AS SELECT run_name FROM gradhealth_runs",
+        ):
+            connection.execute(sa.text(statement))
+    assert select("SELECT * FROM theirs") == [("old",)]
+    assert [state.covered_until for state in Scheduler().states(report).values()] == [7]

@@ -31,6 +31,8 @@ def _sums(tensor: Tensor) -> Tensor:
 
 def _on_host(values: Iterable[Any], reduce: Callable[[Tensor], Tensor]) -> list[Any]:
     """With one wait for each device."""
+    # A lazy device would compile a program for this.
+    values = [value for value in values if value.device.type not in ("lazy", "xla")]
     pieces = [piece for value in values for piece in tensors.floating(shards.weight(value), 0) if piece.ndim]
     by_device: dict[torch.device, list[Tensor]] = {}
     with tensors.quiet():
