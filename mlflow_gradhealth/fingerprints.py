@@ -74,12 +74,19 @@ class Finder:
         path, file = Path(row["path"]), Path(row["file"])
         if not replaced and self._is(file, row):
             return {"state": PRESENT, "path": row["path"], "file": row["file"]}
-        # Careful scripts write under a temporary name and rename, or rename the last one before they save again.
+        # Careful scripts write to a temporary file or folder and rename it, or rename the last one before a save.
         if file.is_relative_to(path):  # else `path` is a prefix
-            inside = file.relative_to(path)
-            for other in self._beside(path.parent, inside).get(row["fingerprint"], ()):
-                if other != path and self._is(other / inside, row):
-                    return {"state": PRESENT, "path": str(other), "file": str(other / inside)}
+            for renamed in (path, path.parent) if row["modified"] else (path,):
+                inside = file.relative_to(renamed)
+                for other in self._beside(renamed.parent, inside).get(row["fingerprint"], ()):
+                    # Beside its folder lie other runs' folders, so there only the very file will do, and no copy.
+                    wanted = row if renamed == path else row | {"sha256": None}
+                    if other != renamed and self._is(other / inside, wanted):
+                        return {
+                            "state": PRESENT,
+                            "path": str(other / path.relative_to(renamed)),
+                            "file": str(other / inside),
+                        }
         state = OVERWRITTEN if replaced or os.path.isfile(file) else DELETED
         return {"state": state, "path": row["path"], "file": row["file"]}
 

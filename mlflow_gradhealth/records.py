@@ -279,7 +279,7 @@ SAVES = Record(
         _SHA256,
         Field("modified", int, "The weights file's modification time, in nanoseconds."),
         Field("weights_time", float, "When the model had these weights: before `time`, if they were restored."),
-        Field("has_nan", bool, "One of the model's tensors in it holds NaN. Empty if that was not seen."),
+        Field("has_nan", bool, "Its weights or running statistics hold NaN or plus infinity. Empty if not seen."),
     ),
 )
 

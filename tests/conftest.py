@@ -1,5 +1,6 @@
 """Every test gets its own MLflow database, side store and cache, and fails on any fault that our guards swallowed."""
 
+import gc
 import os
 import shutil
 
@@ -37,6 +38,9 @@ def empty_database(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def economies(request, monkeypatch):
+    # Here the heap holds every framework, and each full collection would walk it.
+    gc.collect()
+    gc.freeze()
     # The report takes longer than these trainings. Files with the oddest records still draw it.
     folder, file = request.path.parts[-2:]
     if folder in ("diagnosis", "pytorch", "tf") and file not in ("test_unusual.py", "test_rules.py"):

@@ -1,6 +1,7 @@
 -- Unhealthy runs
 -- Each flagged run that was active in the span, or whose verdict came in it, with its likeliest cause. Then each run
--- that cannot be judged because its record is not whole, unless it may just be training. The worst and latest come first.
+-- that cannot be judged because its record is not whole, unless it may just be training.
+-- The worst and latest come first.
 SELECT r.run_name, r.status, f.rule, f.layer, f.step, r.experiment_name, r.last_time, r.run_id, r.url,
     COALESCE(f.message, r.incomplete) AS message, f.advice,
     f.last_good_checkpoint, f.last_good_url, f.first_bad_checkpoint, f.first_bad_url

@@ -113,7 +113,7 @@ class Live:
     def _review(self) -> Verdict:
         with self._window_lock:
             trainings, saves = self._window.trainings(), as_last_seen(self._window.saves, self._window.files)
-        profile = summarise(trainings)
+        profile = summarise(trainings, saves)
         self._verdict = assemble({"run_id": self._run_id}, profile, profile.findings, saves)
         return self._verdict
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..records import Event, Row
+from ..records import SAVES, Event, Row
 from . import loading, rules
 from .findings import INFO, Finding, Harm
 from .reader import Reader
@@ -71,14 +71,14 @@ def profile_of(reader: Reader, run: Row) -> Profile:
     store, run_id = reader.store, run["run_id"]
     known = store.chunk_names(run_id)
     trainings = [loading.load(store, run_id, stream, ended) for stream in loading.streams_of(store, run_id)]
-    profile = replace(summarise(trainings), version=version)
+    profile = replace(summarise(trainings, store.rows(SAVES, [run_id])), version=version)
     run["profile"] = json.dumps(asdict(profile))
     if store.chunk_names(run_id) == known:  # else rows came meanwhile
         store.update_runs([{"run_id": run_id, "profile": run["profile"]}])
     return profile
 
 
-def summarise(trainings: Sequence[Training]) -> Profile:
+def summarise(trainings: Sequence[Training], saves: Sequence[Row] = ()) -> Profile:
     trainings = [training for training in trainings if len(training.steps)]
     if not trainings:
         return Profile()
@@ -91,6 +91,7 @@ def summarise(trainings: Sequence[Training]) -> Profile:
         training.others = [
             other for other in trainings if other is not training and other.stream["attempt"] == stream["attempt"]
         ]
+        training.saves = [row for row in saves if row["stream"] == stream["stream"]]
         found = rules.judge(training, json.loads(stream["options"])["ignore"])
         profile.findings += [finding_row(finding, training) for finding in found]
     profile.findings.sort(key=lambda row: (-row["attempt"], row["severity"] == INFO))

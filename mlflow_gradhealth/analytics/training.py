@@ -33,6 +33,7 @@ class Training:
         self.last_step = int(steps["step"].iloc[-1]) if len(steps) else self.first_step - 1
         self.length = self.last_step + 1 - self.first_step
         self.others: list[Training] = []  # the other streams of its attempt
+        self.saves: list[Row] = []  # its rows of `SAVES`
         self.failed_rules: list[str] = []
         self._grids: dict[tuple[str, str], pd.DataFrame] = {}
 

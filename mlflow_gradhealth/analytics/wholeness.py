@@ -18,17 +18,17 @@ def missing(store: Store, run: Row, unreadable: Collection[str] = (), training_h
         return f"{count(len(unreadable), 'chunk')} of it cannot be read"
     run_id, expected = run["run_id"], json.loads(run["expected_chunks"] or "null")
     names, streams = store.chunk_names(run_id), store.rows(STREAMS, [run_id])
-    if not streams:
+    if not (streams or names):
         return None if expected is None else "none of its chunks has arrived"
     if not names.issuperset(expected or ()) or _has_gap(names):
         return "some of its chunks have not arrived, or were removed"
     if training_here:
         return None
-    # A trainer that was killed and resumed leaves an attempt without an end, which the status does not go by.
-    latest = max(stream["attempt_started"] for stream in streams)
+    # A trainer that was killed and started again leaves an attempt without an end, which the status does not go by.
+    latest = {row["model"]: row["attempt_started"] for row in sorted(streams, key=lambda row: row["attempt_started"])}
     events = store.frame(EVENTS, run_id, columns=["stream", "kind"])
     ended = set(events["stream"][events["kind"] == Event.ENDED])
-    if all(stream["stream"] in ended for stream in streams if stream["attempt_started"] == latest):
+    if all(row["stream"] in ended for row in streams if row["attempt_started"] == latest[row["model"]]):
         return None
     return NO_END if run["end_time"] is None else "its last rows have not arrived"
 

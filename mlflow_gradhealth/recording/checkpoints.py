@@ -53,7 +53,7 @@ class Checkpoints:
             self._versions.copied(recording)
 
     def before_step(self, stream: Stream) -> None:
-        if self._versions.changed_since_saved(stream.recording):
+        if self._versions.changed_since_saved(stream):
             stream.note(stream.next_step, Event.CHANGED)
 
     def moment(self) -> Moment | None:

@@ -25,7 +25,7 @@ class Recording:
         self.latest: Stream | None = None  # the one that stepped last
         self.closed = self.stopped = self._rescued = False
         self.attempt = time.time_ns() // 1000
-        self._began = time.time()
+        self.began = time.time()
         self._names: dict[tuple[str, object], str] = {}
         self._taken: Counter[str] = Counter()
         self._prefixes: list[str] = []
@@ -108,7 +108,7 @@ class Recording:
         self.closed = True
         where, when = errors.last_fault
         for stream in self.streams:
-            if when >= self._began:
+            if when >= self.began:
                 stream.note(stream.next_step, Event.FAULT, text=where)
             stream.note(stream.next_step, Event.ENDED)
         self.writer.close()

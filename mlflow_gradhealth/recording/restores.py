@@ -32,6 +32,7 @@ class Load:
     in_use: Callable[[], bool]  # whether another model, such as a teacher, has run with these weights
     row: Row  # of `SAVES`
     applied: bool = False
+    examined: bool = False
     settled: bool = False  # it is not, or not again, to be reported as lost
     meant_for: str | None = None  # a run
     listed_in: str | None = None
@@ -86,7 +87,9 @@ def examine(loads: list[Load], current: Mapping[str, Sample]) -> Outcome:
     outcome = Outcome()
     for load in reversed(loads):
         scores = likeness(load.samples, current)
-        kept = sum(score > _SAME for score in scores.values())
+        # Once a model has trained without it, mere likeness is that of another training from the same seed.
+        passed_over, load.examined = load.examined and not load.applied, True
+        kept = sum(score == 1 if passed_over else score > _SAME for score in scores.values())
         gone = [name for name, score in scores.items() if score < _UNRELATED]
         # A new head on a loaded body is ordinary fine-tuning.
         if scores and kept >= len(scores) / 2:

@@ -26,7 +26,7 @@ class Stream:
         self.adaptive = True  # ranks that must agree on detail steps turn this off
         self.checksums: Callable[[], Sequence[int]] = tuple  # of the trained weights as they are now, if still there
         self.entries = 0  # in the trained weights
-        self.moved_time = 0.0  # when an update was last seen to move them
+        self.moved_time = 0.0  # when an update was last seen to move them, or first to break them
         self._options = recording.options
         self._schedule = Schedule(first_step, self._options.log_every_n_steps)
         self._sentinel = Sentinel()
@@ -100,6 +100,8 @@ class Stream:
             self._store_ring()
             if self.adaptive:
                 self._schedule.look_closer(self.next_step)
+        if self._sentinel.broken != was_broken:
+            self.moved_time = reading.time
         self._put(STEPS, step, [row])
         certain = step == self.first_step or self._sentinel.broken != was_broken
         if certain or (reading.plan.probe and self.recording.acts_on_findings):

@@ -7,13 +7,14 @@ against those.
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..records import Row
 from .recording import Recording
+from .stream import Stream
 
 _REMEMBERED = 2000
 # A running average copies the weights on every step. Those of a large model are not read that often.
@@ -32,16 +33,21 @@ class Contents(NamedTuple):
 
 @dataclass(slots=True)
 class _Version:
+    """One optimizer's weights at one time."""
+
     checksums: array
     position: Row
-    streams: int  # that the run had by then
+    restored: bool = False
+
+
+Source = Callable[[], Sequence[int]]  # a stream's `checksums`, which all attempts of one optimizer share
 
 
 class Versions:
     def __init__(self) -> None:
-        self._trained: WeakKeyDictionary[Recording, deque[_Version]] = WeakKeyDictionary()
-        self._loaded: deque[tuple[frozenset[int], Row]] = deque(maxlen=8)
-        self._saved: WeakKeyDictionary[Recording, _Version] = WeakKeyDictionary()  # since the last step
+        self._trained: WeakKeyDictionary[Recording, dict[Source, deque[_Version]]] = WeakKeyDictionary()
+        self._loaded: deque[tuple[float, frozenset[int], Row]] = deque(maxlen=8)
+        self._saved: WeakKeyDictionary[Recording, dict[Source, _Version]] = WeakKeyDictionary()  # since the last step
         self._copied_at: tuple[str, int] = ("", 0)
 
     def copied(self, recording: Recording) -> None:
@@ -53,49 +59,49 @@ class Versions:
             self._note(recording)
 
     def loaded(self, contents: Contents, position: Row) -> None:
-        self._loaded.append((contents.checksums, position))
+        self._loaded.append((time.time(), contents.checksums, position))
 
     def position(self, recording: Recording | None, contents: Contents) -> Row:
         """The `stream`, `step` and `weights_time` of these weights."""
-        saved = contents.checksums
-        now = self._note(recording) if recording else None
-        if recording and now:
-            self._saved[recording] = now
-        for version in reversed(list(self._trained.get(recording, ()))) if recording and saved else ():
-            # One from before another optimizer began may cover only weights that have been frozen since.
-            comparable = version.streams == len(recording.streams if recording else ())
-            comparable |= now is not None and len(now.checksums) == len(version.checksums)
-            if comparable and saved.issuperset(version.checksums):
-                return version.position
-        untrained = not (recording and recording.latest)
-        for loaded, position in reversed(list(self._loaded)) if saved else ():
-            if saved <= loaded or (untrained and loaded and loaded <= saved):
+        saved, latest = contents.checksums, recording.latest if recording else None
+        if latest:
+            live = self._saved[latest.recording] = self._note(latest.recording)
+            found = self._held_in(saved, latest.recording) if saved else live
+            # Another optimizer's weights prove nothing alone: they may have been frozen long ago.
+            if latest.checksums in found:
+                return max((v.position for v in found.values()), key=lambda position: position["weights_time"])
+        for when, loaded, position in reversed(list(self._loaded)) if saved else ():
+            if latest and when < latest.recording.began:
+                break
+            # Before any training, a checkpoint may add the optimizer's state to what was loaded.
+            if saved <= loaded or (not latest and loaded and loaded <= saved):
                 return position
-        return now.position if now else _now(recording)
+        return _now(recording)  # a running average or a cast may hold all the harm so far
 
-    def changed_since_saved(self, recording: Recording) -> bool:
+    def changed_since_saved(self, stream: Stream) -> bool:
         """Before a step. True at most once for each save."""
-        saved = self._saved.pop(recording, None) if self._saved else None
-        return saved is not None and saved.checksums != _checksums(recording)
+        saved = self._saved.get(stream.recording, {}).pop(stream.checksums, None) if self._saved else None
+        return saved is not None and saved.checksums != array("q", stream.checksums())
 
-    def _note(self, recording: Recording) -> _Version | None:
-        if (latest := recording.latest) is None or not (checksums := _checksums(recording)):
-            return None
-        version = _Version(checksums, _now(recording), len(recording.streams))
-        versions = self._trained.setdefault(recording, deque(maxlen=_REMEMBERED))
-        twin = next((other for other in reversed(list(versions)) if other.checksums == version.checksums), None)
-        # Weights that never left that version are stuck, and have not been restored.
-        if twin and (twin is not versions[-1] or latest.moved_time > twin.position["weights_time"]):
-            version.position = twin.position
-        versions.append(version)
-        return version
+    def _held_in(self, saved: frozenset[int], recording: Recording) -> dict[Source, _Version]:
+        """For each optimizer whose weights a checkpoint holds, the latest version that they match."""
+        history = list(self._trained[recording].items())
+        return {source: v for source, versions in history for v in list(versions) if saved.issuperset(v.checksums)}
 
-
-def _checksums(recording: Recording) -> array:
-    """Of all that its optimizers train. Empty if the one that stepped last is gone."""
-    by_source = {stream.checksums: stream for stream in list(recording.streams)}  # an optimizer's attempts share one
-    found = {stream: checksums() for checksums, stream in by_source.items()}
-    return array("q", chain(*found.values()) if recording.latest and found.get(recording.latest) else ())
+    def _note(self, recording: Recording) -> dict[Source, _Version]:
+        live, history, now = {}, self._trained.setdefault(recording, {}), _now(recording)
+        for source, stream in {stream.checksums: stream for stream in list(recording.streams)}.items():
+            if not (checksums := array("q", source())):
+                continue
+            version = live[source] = _Version(checksums, now)
+            versions = history.setdefault(source, deque(maxlen=_REMEMBERED))
+            if twin := next((other for other in reversed(list(versions)) if other.checksums == checksums), None):
+                # Weights that never left that version are stuck, and have not been restored.
+                left = twin is not versions[-1] or stream.moved_time > twin.position["weights_time"]
+                if left or twin.restored:
+                    version.position, version.restored = twin.position, True
+            versions.append(version)
+        return live
 
 
 def _now(recording: Recording | None) -> Row:

@@ -7,7 +7,6 @@ import pytest
 
 from mlflow_gradhealth.recording.spool import Spool
 from tests.faults.support import assert_every_row_once, only_run, runs, spools, stored
-from tests.support import python
 
 START = "writer.FIRST_UPLOAD_SECONDS = 999; autolog()"
 
@@ -53,21 +52,20 @@ def test_the_exit_works_where_no_thread_can_start_then(trainer):
         ("sys.exit('no data')", "FAILED"),
         ("with contextlib.suppress(SystemExit): sys.exit(1)", "FINISHED"),
         (
-            "worker = forks.Process(target=lambda: [train(mlp(), steps=3), 1 / 0]); worker.start(); worker.join()",
+            "worker = forks.Process(target=lambda: [job.train(3), 1 / 0]); worker.start(); worker.join()",
             "FAILED",
         ),
     ],
 )
-def test_how_a_real_interpreter_ends(ending, status):
+def test_a_failure_that_prints_no_uncaught_exception(trainer, ending, status):
     source = f"""
-        import contextlib, multiprocessing, sys, mlflow_gradhealth
-        from tests.support import mlp, train
-        mlflow_gradhealth.autolog()
+        import contextlib, multiprocessing, sys
+        autolog()
         forks = multiprocessing.get_context("fork")
-        train(mlp(), steps={0 if "worker" in ending else 3})
+        job.train({0 if "worker" in ending else 3})
         {ending}
     """
-    python(source, check=False)
+    trainer(source).ends(1 if "no data" in ending else 0)
     assert only_run().info.status == status
 
 

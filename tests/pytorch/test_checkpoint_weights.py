@@ -294,3 +294,78 @@ def test_an_old_record_with_only_fingerprints_takes_no_file_for_another(frozen):
     os.remove("10.safetensors")
     os.utime("20.safetensors", (time.time() + 60,) * 2)
     assert [fingerprints.Finder(rows).find(row)["state"] for row in rows] == ["deleted", "overwritten", "present"]
+
+
+def test_an_average_that_is_saved_after_a_restore_is_not_taken_for_the_restored_weights():
+    def training():
+        model, restore = mlp(), []
+        diverging(model, {90: lambda: restore.append(from_memory(model))})
+        harmed = {name: 0.5 * weight for name, weight in model.state_dict().items()}
+        for name in ("once.pt", "twice.pt"):
+            torch.save(restore[0]().state_dict(), name)
+        torch.save(harmed, "average.pt")
+
+    assert listed(record(training)) == [(90, "once.pt", "good"), (90, "twice.pt", "good"), (130, "average.pt", "bad")]
+
+
+def test_a_folder_that_is_renamed_when_it_is_whole():
+    def keep(step):
+        os.mkdir("partial")
+        torch.save(model.state_dict(), "partial/model.pt")
+        os.rename("partial", f"step-{step}")
+
+    model = mlp()
+    run_id = record(lambda: diverging(model, {step: lambda step=step: keep(step) for step in (50, 100, 120)}))
+    assert diagnose(run_id)["last_good_checkpoint"][0] == os.path.abspath("step-100/model.pt")
+
+
+@pytest.mark.parametrize("skipped", ["the backward pass", "the update"])
+def test_a_run_whose_running_statistics_are_nan_is_not_healthy(skipped):
+    def training():
+        optimizer = torch.optim.Adam((model := nn.Sequential(nn.BatchNorm1d(64), mlp())).parameters(), 0.01)
+        train(model, optimizer, 20)
+        torch.save(model.state_dict(), "before.pt")
+        loss = model(torch.full([4, 64], math.nan)).sum()
+        if skipped == "the update":
+            loss.backward()
+        train(model, optimizer, 20)
+        torch.save(model.state_dict(), "after.pt")
+
+    run_id = record(training)
+    assert diagnose(run_id).iloc[0][["rule", "severity"]].tolist() == ["non-finite", "critical"]
+    assert sides(run_id) == ("before.pt", "after.pt")
+
+
+def test_masks_and_layers_that_were_never_built_are_no_fault():
+    def training():
+        model = mlp()
+        model[0].register_buffer("mask", torch.full([3, 3], -math.inf))
+        train(model, torch.optim.Adam(model.parameters(), 0.01))
+        torch.save(nn.ModuleList([model, nn.LazyLinear(3)]), "model.pt")
+
+    run_id = record(training)
+    assert (diagnose(run_id).attrs["status"], listed(run_id)) == ("healthy", [(30, "model.pt", "good")])
+
+
+def test_a_training_from_the_same_seed_did_not_load_what_it_comes_to_resemble():
+    def first():
+        train(model := mlp(), steps=40)
+        torch.save(model.state_dict(), "first.pt")
+        torch.load("first.pt")
+
+    def second():
+        train(model := mlp(), steps=39)
+        train(model, steps=3)
+
+    record(first)
+    assert listed(record(second)) == []
+
+
+def test_a_run_that_only_saves_lacks_nothing():
+    def parent():
+        with mlflow.start_run(nested=True):
+            train(model := mlp())
+        torch.save(model.state_dict(), "model.pt")
+
+    record(parent)
+    assert gradhealth("sync").exit_code == 0

@@ -46,10 +46,7 @@ def test_a_model_that_is_built_copied_or_unpickled(make):
     def training():
         model = make(older)
         gc.freeze()
-        try:
-            train_parts(model)
-        finally:
-            gc.unfreeze()
+        train_parts(model)
 
     assert names(record(training)) == NAMES
 

@@ -85,10 +85,12 @@ def test_what_is_found_in_a_part_still_counts():
     assert "not whole" in diagnose(run_id).attrs["notes"][0]
 
 
-def test_an_attempt_that_was_killed_and_resumed_needs_no_end():
+@pytest.mark.parametrize("model, status", [("Net", "healthy"), ("Probe", "unknown")])
+def test_an_attempt_that_was_killed_needs_no_end_if_its_model_was_trained_again(model, status):
     run_id, rows = partial_run([0]), training(range(30), began=2e9)
+    rows["stream"][0]["model"] = model
     upload(run_id, "resumed", {name: [row | {"stream": "t"} for row in given] for name, given in rows.items()})
-    assert diagnose(run_id).attrs == {"status": "healthy", "notes": []}
+    assert diagnose(run_id).attrs["status"] == status
 
 
 def test_a_rule_that_fails_leaves_the_run_unknown(monkeypatch):

@@ -20,6 +20,12 @@ _IN_BACKWARD = (
     "look there for sqrt, a norm or a power at zero, or a `where` whose unused branch is NaN. Add a small epsilon, or "
     "mask the input and not the result."
 )
+_IN_CHECKPOINT = "Yet the checkpoints from step {} on hold NaN or infinity, in weights or running statistics."
+_IN_STATISTICS = (
+    "if you skip bad batches, do so before the forward pass, which updates BatchNorm's statistics. If you save in "
+    "float16, look for an overflow."
+)
+
 Birth = tuple[str | None, str, str]  # layer, sentence, advice
 
 
@@ -30,7 +36,8 @@ def non_finite(t: Training) -> Iterator[Finding]:
 
     Where the layer was not observed at that step, the finding gives the narrowest range that is known. Steps that a
     loss scaler skips are no fault, unless it skips them all. It is critical unless the weights are seen to be
-    finite afterwards, and the gradients too.
+    finite afterwards, and the gradients too. Checkpoints are looked at as well, since they hold BatchNorm's
+    statistics.
     """
     steps = t.steps.set_index("step")
     bad_loss, skipped = steps["loss_state"].isin(NON_FINITE), steps["skipped"].astype(bool)
@@ -42,14 +49,18 @@ def non_finite(t: Training) -> Iterator[Finding]:
         step = signs.since(skipped)
     elif step is None and bad_loss.any():
         step, severity = int(bad_loss.idxmax()), WARNING if bad_loss.mean() > _OFTEN else INFO
+    saved_at = _saved_broken_since(t)
     if step is None:
+        if saved_at is not None:
+            message = f"No recorded step met a NaN or infinity. {_IN_CHECKPOINT.format(saved_at)}"
+            yield Finding(CRITICAL, None, saved_at, message, _IN_STATISTICS, harm=Harm.WEIGHTS)
         return
     later, weights = steps.loc[step + 1 :], _weights_after(t, step)
     spoiled_names = weights.index[weights.isin(NON_FINITE)]
     recovered = len(later) >= _RECOVERY and later["grad_state"].tail(_RECOVERY).eq("finite").all()
     # Finite gradients prove nothing: some ReLUs turn NaN into zero, and the layers after them train on.
     survived = recovered and bool(weights.isin(["finite", "zero"]).all())
-    if len(spoiled_names):
+    if len(spoiled_names) or saved_at is not None:
         severity = CRITICAL
     elif severity == CRITICAL and survived:
         severity = WARNING
@@ -59,9 +70,18 @@ def non_finite(t: Training) -> Iterator[Finding]:
         return
     if recovered and len(spoiled_names):
         where += f" Later gradients are finite, but {spoiled_names[0]} still holds NaN or infinity."
+    elif recovered and saved_at is not None:
+        where += f" Later gradients are finite. {_IN_CHECKPOINT.format(saved_at)}"
     # Weights that turn a finite input into NaN are no place to resume from.
     overflowed = layer != INPUT and _flag(steps.loc[step], "output_non_finite")
     yield Finding(severity, layer, step, where, advice, harm=Harm.WEIGHTS if overflowed else None)
+
+
+def _saved_broken_since(t: Training) -> int | None:
+    """The step of the first checkpoint that is not finite, if no later one is."""
+    seen = [(row["step"], row["has_nan"]) for row in t.saves if row["action"] == "saved" and row["has_nan"] is not None]
+    finite = max((step for step, has_nan in seen if not has_nan), default=-1)
+    return min((step for step, has_nan in seen if has_nan and step > finite), default=None)
 
 
 def _weights_after(t: Training, step: int) -> pd.Series:

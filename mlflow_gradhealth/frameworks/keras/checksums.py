@@ -15,7 +15,7 @@ def of(arrays: Arrays, variables: Iterable[Any]) -> list[int]:
 
 
 def contents(arrays: Arrays, variables: Iterable[Any]) -> Contents:
-    found = [(zlib.crc32(values.data), bool(np.isnan(values.max()))) for values in _on_host(arrays, variables)]
+    found = [(zlib.crc32(values.data), not values.max() < np.inf) for values in _on_host(arrays, variables)]
     return Contents(frozenset(checksum for checksum, _ in found), any(has_nan for _, has_nan in found))
 
 

@@ -1,5 +1,6 @@
 """Exact checksums of tensors, the same on every device."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,13 +12,20 @@ from . import shards, tensors
 
 def of(values: Iterable[Any]) -> list[int]:
     """Of a sharded tensor, this rank's piece is read. Single numbers, and what cannot be read, are left out."""
-    return [hash(tuple(parts)) for parts in _on_host(values, _sums)]
+    return [hash(tuple(parts)) for parts in _on_host(_pieces(values), _sums)]
 
 
 def has_nan(values: Iterable[Any]) -> bool:
+    """Or plus infinity. Minus infinity is usual in a mask."""
     # The largest entry is NaN if any is, and finding it takes no memory. PyTorch has no maximum of 8-bit floats.
-    wide = (value for value in values if value.element_size() > 1)
-    return any(_on_host(wide, lambda tensor: tensor.amax().isnan()))
+    wide = [piece for piece in _pieces(values) if piece.element_size() > 1]
+    return not all(_on_host(wide, lambda tensor: tensor.amax() < math.inf))
+
+
+def _pieces(values: Iterable[Any]) -> list[Tensor]:
+    # A lazy device would compile a program for this.
+    here = (value for value in values if value.device.type not in ("lazy", "xla"))
+    return [piece for value in here for piece in tensors.floating(shards.weight(value), 0) if piece.ndim]
 
 
 def _sums(tensor: Tensor) -> Tensor:
@@ -29,11 +37,8 @@ def _sums(tensor: Tensor) -> Tensor:
     return torch.stack([raw[:whole].view(torch.int64).sum(), raw[whole:].sum()])
 
 
-def _on_host(values: Iterable[Any], reduce: Callable[[Tensor], Tensor]) -> list[Any]:
+def _on_host(pieces: list[Tensor], reduce: Callable[[Tensor], Tensor]) -> list[Any]:
     """With one wait for each device."""
-    # A lazy device would compile a program for this.
-    values = [value for value in values if value.device.type not in ("lazy", "xla")]
-    pieces = [piece for value in values for piece in tensors.floating(shards.weight(value), 0) if piece.ndim]
     by_device: dict[torch.device, list[Tensor]] = {}
     with tensors.quiet():
         for piece in pieces:

@@ -143,8 +143,8 @@ class Saving:
             return None
         found = list(named_tensors(content))
         # Other tensors may hold NaN on purpose, as in a history of losses.
-        modules = self.forward.modules()
-        known = {"weight", "bias", *(name for m in modules for name in (*m._parameters.keys(), *m._buffers.keys()))}
+        known = {"weight", "bias", "running_mean", "running_var"}
+        known.update(name for module in self.forward.modules() for name, _ in module._parameters.items())
         own = [tensor for name, tensor in found if name.rpartition(".")[2] in known]
         return Contents(frozenset(checksums.of(tensor for _, tensor in found)), checksums.has_nan(own))
 
