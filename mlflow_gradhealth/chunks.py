@@ -196,10 +196,7 @@ def _check_values(tables: Tables) -> None:
             most = _MAX_TIME if name == "time" else _MAX_STEP
             within = pc.and_(pc.greater_equal(rows[name], 0), pc.less_equal(rows[name], most))
             _require(within, f"a {name} is out of range")
-        if kind not in (
-            SAVES.name,
-            FILES.name,
-        ):  # a checkpoint may be older than the first step
+        if kind not in (SAVES.name, FILES.name):  # a checkpoint may be older than the first step, or another run's
             _require(pc.is_in(rows["stream"], streams["stream"]), f"a row of {kind}s belongs to no stream")
     for text in streams["options"].to_pylist():
         options = json.loads(text)

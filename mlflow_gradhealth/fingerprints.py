@@ -40,6 +40,7 @@ def sha256(source: Path | BinaryIO) -> str:
     if isinstance(source, Path):
         with source.open("rb") as file:
             return sha256(file)
+    # Not `hashlib.file_digest`: it makes a `BytesIO` that shares its bytes copy them, and takes the GIL 16x as often.
     digest = hashlib.sha256()
     source.seek(0)
     while block := source.read(SMALL):

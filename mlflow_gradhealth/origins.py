@@ -26,11 +26,15 @@ class Origin(NamedTuple):
     def of(cls, tracking_uri: str, workspace: str | None) -> "Origin":
         """With no secret in it. A database's settings may hold one, and may also say which database it is."""
         if tracking_uri.startswith("sqlite:///"):
-            server = f"sqlite:///{os.path.realpath(tracking_uri.removeprefix('sqlite:///').partition('?')[0])}"
+            server = f"sqlite:///{os.path.realpath(sqlite_path(tracking_uri))}"
         else:
             address, _, settings = re.sub(r"://.*@", "://", tracking_uri).partition("?")
             server = address.rstrip("/") + (f"?{_digest(settings)[:8]}" if settings else "")
         return cls(server, workspace or DEFAULT_WORKSPACE)
+
+
+def sqlite_path(uri: str) -> str:
+    return uri.removeprefix("sqlite:///").partition("?")[0]
 
 
 def _digest(text: str) -> str:

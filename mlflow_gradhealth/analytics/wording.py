@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from .training import Training
 
+RESUME = ", and resume from the last good checkpoint."  # ends an advice, and is taken out if there is none
+
 
 def num(value: float) -> str:
     if not math.isfinite(value):
@@ -48,6 +50,3 @@ def loss_course(t: Training) -> str:
     if len(t.loss) < 2:
         return ""
     return f" The loss went from {num(t.start_loss)} to {num(t.final_loss)} in {count(t.length, 'step')}."
-
-
-RESUME = ", and resume from the last good checkpoint."  # ends an advice, and is taken out if there is none

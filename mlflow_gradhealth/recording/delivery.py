@@ -57,7 +57,7 @@ class Delivery:
         """Raises if the server fails. Returns early, between two chunks, once it is `interrupted`."""
         spool, server, refusal = self.spool, self._server, None
         spool.address.open(server)
-        self._save_note()
+        _save_note(spool)
         run_id = spool.address.run_id
         if spool.sealed() or spool.attached():
             server.live_run(run_id)  # an artifact store would take files for a deleted run
@@ -82,7 +82,7 @@ class Delivery:
                 return
             if path.name not in self._charted and (rows := spool.load(path.name)) is not None:
                 summary = metrics.of_chunk(rows, spool.charted)
-                self._save_note()
+                _save_note(spool)
                 self._chart(summary, path.name)
                 self._charted.add(path.name)
             if path.name in self._uploaded:
@@ -112,9 +112,10 @@ class Delivery:
             f"MLflow's charts of run {run_id} have gaps, but its record has none. {redact(refusal)}", key="charts"
         )
 
-    def _save_note(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk is emptied by sending
-            self.spool.save_note()
+
+def _save_note(spool: Spool) -> None:
+    with contextlib.suppress(OSError):  # a full disk is emptied by sending
+        spool.save_note()
 
 
 def report_dropped(server: Server, run_id: str, writer: str, rows: int) -> None:
@@ -166,8 +167,7 @@ def _finish(spool: Spool, server: Server, interrupted: Callable[[], bool]) -> Tr
         spool.gone_since = gone_since
         return Trouble(f"{unsent} {redact(error)}")
     finally:
-        with contextlib.suppress(OSError):
-            spool.save_note()
+        _save_note(spool)
     return None
 
 

@@ -129,12 +129,13 @@ class Spool:
     def save_note(self) -> None:
         """All that another process needs to finish the delivery."""
         with self._changing:
-            state: dict[str, object] = {
+            state = {
                 "workspace": self.address.workspace,
                 "charted": self.charted,
                 "dropped": self.dropped,
+                "writer": self.writer,
+                "gone_since": self.gone_since,
             }
-            state |= {"writer": self.writer, "gone_since": self.gone_since}
             if (text := json.dumps(self.address.as_note() | state)) != self._noted:
                 (self.folder / "run.partial").write_text(text)
                 os.replace(self.folder / "run.partial", self.folder / _NOTE)

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from ..config import cache_dir, private_cache_dir, resource, server_key
 from ..errors import GradHealthError, OptionError, redact
-from ..origins import Origin, current_workspace
+from ..origins import Origin, current_workspace, sqlite_path
 from .locks import BUSY_SECONDS, writing
 from .store import Store
 
@@ -84,7 +84,7 @@ def open_store(tracking_uri: str, store_uri: str | None = None) -> Store:
 
 def _make_room(file: Path, tracking_uri: str) -> None:
     """A default store is open to nobody whom the tracking server is closed to."""
-    theirs = Path(tracking_uri.removeprefix("sqlite:///").partition("?")[0])
+    theirs = Path(sqlite_path(tracking_uri))
     if file.parent == cache_dir():
         private_cache_dir()
         mode = 0o600

@@ -21,7 +21,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from ..errors import GradHealthError, Unreachable, redact, without_secrets
-from ..origins import Origin, current_workspace
+from ..origins import Origin, current_workspace, sqlite_path
 from . import background
 
 PROBE_SECONDS = 5.0
@@ -98,7 +98,7 @@ class Server:
         if not self.answers():
             raise self._silent()
         if self.uri.startswith("sqlite:///"):
-            path = self.uri.removeprefix("sqlite:///").partition("?")[0]
+            path = sqlite_path(self.uri)
             if path != ":memory:" and not os.path.exists(path):  # MLflow would create an empty one
                 raise GradHealthError(f"There is no MLflow database at {path}. Set MLFLOW_TRACKING_URI.")
 
