@@ -5,13 +5,13 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Installed first and alone, so that no other package picks the version.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs gpu-check
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/gradhealth demo
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -n 2 --dist loadfile -rsfER $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -rsfE $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -22,6 +22,10 @@ lint: $(VENV)/dev.stamp
 docs: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.project.generated
 	$(BIN)/python -m tests.store.reference
+
+gpu-check: $(VENV)/gpu-check.stamp
+	$(BIN)/python -m benchmarks.accelerator $(ARGS)
+	$(BIN)/python -m pytest -n 4 tests/pytorch/test_devices.py -k cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

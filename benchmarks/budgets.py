@@ -27,10 +27,10 @@ def small_training():
     from .overhead.worker import torch_training
 
     mlflow.start_run()
-    bare = torch_training("mlp", "bare", "cpu")
+    bare = torch_training("mlp", "bare")
     bare(3)
     turning_on = seconds(lambda: mlflow_gradhealth.autolog())
-    return torch_training("mlp", "bare", "cpu"), turning_on
+    return torch_training("mlp", "bare"), turning_on
 
 
 def importing() -> str:

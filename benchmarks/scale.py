@@ -18,7 +18,7 @@ import mlflow
 from mlflow_gradhealth import chunks, records
 from mlflow_gradhealth.analytics.profile import profile_of
 from mlflow_gradhealth.analytics.reader import Reader
-from mlflow_gradhealth.recording.schedule import Schedule
+from mlflow_gradhealth.capture.schedule import Schedule
 from mlflow_gradhealth.store import open_store
 from mlflow_gradhealth.store.tables import RUNS
 

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._autolog import autolog, flush, watch
+    from ._autolog import autolog, flush, log_loss, watch
     from .analytics.api import checkpoints, diagnose, history, scan
     from .errors import GradHealthError, TrainingStopped
     from .views.comparison import compare
@@ -24,12 +24,13 @@ __all__ = [
     "explain",
     "flush",
     "history",
+    "log_loss",
     "scan",
     "watch",
 ]
 
 _HOMES = {
-    "._autolog": ("autolog", "flush", "watch"),
+    "._autolog": ("autolog", "flush", "log_loss", "watch"),
     ".analytics.api": ("checkpoints", "diagnose", "history", "scan"),
     ".errors": ("GradHealthError", "TrainingStopped"),
     ".views.comparison": ("compare",),

@@ -82,6 +82,17 @@ def merge(parts: Iterable[Tables]) -> Tables:
     return {name: pa.concat_tables(rows) for name, rows in pieces.items()}
 
 
+def of_run(tables: Tables, run_id: str) -> Tables:
+    """A failure checkpoint that was saved before the server had made the run has a made-up id in its URI."""
+    if (saves := tables.get(SAVES.name)) is None:
+        return tables
+    own = pc.not_equal(saves["action"], "loaded")
+    for name in ("uri", "fingerprint"):
+        renamed = pc.replace_substring_regex(saves[name], "^runs:/pending-[0-9a-f]+/", f"runs:/{run_id}/")
+        saves = saves.set_column(saves.schema.get_field_index(name), name, pc.if_else(own, renamed, saves[name]))
+    return tables | {SAVES.name: saves}
+
+
 def write(tables: Tables, path: Path, draft: bool = False) -> None:
     """Write the file whole or not at all.
 

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +22,12 @@ class GradHealthError(Exception):
 
 
 class TrainingStopped(GradHealthError):
-    """Raised in the training loop when a finding reaches the severity given as `stop_on`."""
+    """Raised in the training loop when a finding reaches the severity given as `stop_on`.
+
+    `finding` is that finding, as a row of `diagnose()`. It is None if your own code raised this.
+    """
+
+    finding: Any = None
 
 
 class OptionError(GradHealthError, ValueError):

@@ -78,7 +78,7 @@ class Hooks:
         shell: Callable[[Function, Function], Function] = lambda original, hooked: hooked,
     ) -> None:
         """Put `hook` around `owner.name`. `shell` may choose between the function with and without it."""
-        self._replace(owner, name, lambda original: shell(original, self.around(original, hook)), feature)
+        self.replace(owner, name, lambda original: shell(original, self.around(original, hook)), feature)
 
     def after(self, owner: Any, name: str, notice: Function, feature: str) -> None:
         """Call `notice(result, *args, **kwargs)` each time that `owner.name` returns."""
@@ -94,7 +94,7 @@ class Hooks:
 
             return wrapper
 
-        self._replace(owner, name, build, feature)
+        self.replace(owner, name, build, feature)
 
     def on_read(self, owner: type, name: str, notice: Function, shell: Function) -> None:
         """Call `notice(value, instance)` when a plain attribute is read, of instances that exist already too."""
@@ -121,8 +121,8 @@ class Hooks:
         while self._undo:
             self._undo.pop()()
 
-    def _replace(self, owner: Any, name: str, build: Callable[[Function], Function], feature: str) -> None:
-        """If `owner.name` is missing, `feature` turns off with a warning."""
+    def replace(self, owner: Any, name: str, build: Callable[[Any], Any], feature: str) -> None:
+        """Put `build(owner.name)` in its place. If that is missing, `feature` turns off with a warning."""
         original = getattr(owner, name, None)
         if original is None:
             warn_once(f"{feature} is off: this version of {owner.__name__} has no {name}.")

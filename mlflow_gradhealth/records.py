@@ -51,7 +51,7 @@ class Role(StrEnum):
     OTHER = "other"
 
 
-class Curve(StrEnum):
+class Nonlinearity(StrEnum):
     """The nonlinearity that a layer's output went through last."""
 
     RELU = "relu"  # exactly flat below zero
@@ -74,6 +74,7 @@ class Event(StrEnum):
     RESET = "reset"  # the share `value` of the weights loaded from the checkpoint `text` is not in the model
     CHANGED = "changed"  # the script changed the weights between saving them and this step
     UNSEEN = "unseen"  # `text` says what could not be recorded
+    UNSEEN_STEPS = "unseen-steps"  # `text` says which steps could not be recorded at all
     DROPPED = "dropped"  # `value` rows were lost, for the reason `text`
     FAULT = "fault"  # an error of ours may have left gaps; `text` says where it was
     ENDED = "ended"
@@ -120,6 +121,8 @@ STREAMS = Record(
         Field("resumed_from", str, "Fingerprint of the checkpoint whose weights the first step started from."),
         Field("metric_prefix", str, "Start of this stream's MLflow metric keys."),
         Field("options", str, "JSON: `ignore`, `baseline` and `log_every_n_steps`, as given to `autolog()`."),
+        Field("host", str, "Name of the machine that wrote the stream's rows."),
+        Field("process", int, "Id of the process that wrote them."),
     ),
 )
 
@@ -130,7 +133,7 @@ STEPS = Record(
         _STREAM,
         _STEP,
         _TIME,
-        Field("loss", float, "Sum of the values differentiated for this step, without a loss scaler's factor."),
+        Field("loss", float, "Sum of the losses whose gradients this update used, unscaled; or from `log_loss`."),
         Field("loss_state", str, "State of `loss`; `none` if it was not seen."),
         Field("lr", float, "Learning rate of the first parameter group."),
         Field("grad_norm", float, "L2 norm of all gradients, before clipping."),
@@ -140,7 +143,7 @@ STEPS = Record(
         Field("input_non_finite", bool, "The model's input held NaN or infinity. Empty if not seen."),
         Field("output_non_finite", bool, "The same for its output."),
         Field("step_time", float, "Seconds since the step before."),
-        Field("backward_passes", int, "Backward passes since the step before. Empty if not seen."),
+        Field("backward_passes", int, "Backward passes that went into this update. Empty if not seen."),
         Field("graph_size", int, "Operations in the framework's graph, where they were counted."),
         Field("detail", bool, "Parameters and activations were recorded in full."),
     ),
@@ -154,7 +157,7 @@ PARAMETERS = Record(
         _STEP,
         _LAYER,
         _PARAMETER,
-        Field("detail", bool, "False for a row from the ring buffer, which has only the gradient's norm and state."),
+        Field("detail", bool, "False for a step before an anomaly, with only the gradient's norm and state."),
         Field("lr", float, "Learning rate of the parameter's group."),
         Field("grad_state", str, "State of the gradient."),
         Field("grad_norm", float, "L2 norm of the gradient that the optimizer was given."),
@@ -206,6 +209,18 @@ ACTIVATIONS = Record(
     ),
 )
 
+SIGNALS = Record(
+    "signal",
+    ("stream", "step", "layer", "name"),
+    (
+        _STREAM,
+        _STEP,
+        Field("layer", str, "The framework's name of the layer. An empty text for the whole model."),
+        Field("name", str, "Name of the signal."),
+        Field("value", float, "Its value. Empty if it is NaN."),
+    ),
+)
+
 LAYERS = Record(
     "layer",
     ("stream", "layer", "step"),
@@ -216,7 +231,7 @@ LAYERS = Record(
         Field("position", int, "Place in execution order; layers not seen to run come last."),
         Field("kind", str, "The layer's class."),
         Field("role", str, "A `Role`."),
-        Field("curve", str, "A `Curve`, if the layer ends in one."),
+        Field("curve", str, "A `Nonlinearity`, if the layer ends in one."),
         Field("ran", bool, "It ran in the step's forward pass. Empty if that could not be seen."),
     ),
 )
@@ -296,4 +311,4 @@ FILES = Record(
     ),
 )
 
-RECORDS = {r.name: r for r in (STREAMS, STEPS, PARAMETERS, ACTIVATIONS, LAYERS, WEIGHTS, EVENTS, SAVES, FILES)}
+RECORDS = {r.name: r for r in (STREAMS, STEPS, PARAMETERS, ACTIVATIONS, SIGNALS, LAYERS, WEIGHTS, EVENTS, SAVES, FILES)}

@@ -21,13 +21,6 @@ from mlflow_gradhealth.views import publishing
 from tests import servers
 
 
-def pytest_collection_modifyitems(items):
-    # These wait on other processes, and a stalled machine can outlast their limits. The summary lists each rerun.
-    for item in items:
-        if item.path.parent.name in ("faults", "lifecycle", "ui"):
-            item.add_marker(pytest.mark.flaky(reruns=1))
-
-
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
     """Made once, since MLflow's migrations take seconds."""

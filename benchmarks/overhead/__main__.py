@@ -1,7 +1,6 @@
-"""Each tool has a live process. They take turns in short blocks, and all but one are suspended, threads and all."""
+"""Each tool is timed beside one bare process. The two take turns in short blocks, and the other is suspended."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -15,15 +14,15 @@ from .tools import KERAS_TOOLS, TORCH_TOOLS
 
 ROOT = Path(__file__).parents[2]
 # Steps in a block, which takes about a third of a second.
-MODELS = {"transformer": 3, "cnn": 9, "mlp": 450, "keras-transformer": 3, "keras-cnn": 6, "keras-mlp": 200}
+MODELS = {"transformer": 3, "cnn": 12, "mlp": 450, "keras-transformer": 3, "keras-cnn": 6, "keras-mlp": 200}
 # Whether glibc hands freed tensors back to the system at each step differs by process, and moves a time by 15%.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 class Worker:
-    def __init__(self, model: str, tool: str, device: str, folder: str) -> None:
+    def __init__(self, model: str, tool: str, folder: str) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.worker", model, tool, device],
+            [sys.executable, "-m", f"{__package__}.worker", model, tool],
             cwd=folder,
             env=os.environ | KEEP_MEMORY | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": folder},
             stdin=subprocess.PIPE,
@@ -48,39 +47,37 @@ class Worker:
         self._process.wait()
 
 
-def measure(model: str, tools: list[str], rounds: int, skip: int, device: str) -> pd.Series:
+def measure(model: str, tool: str, steps: int, skip: int) -> tuple[float, float]:
+    """Seconds for a bare step, and the tool's ratio to that."""
+    rounds, seconds, workers = max(1, steps // MODELS[model]), [0.0, 0.0], []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
-        workers, seconds = {}, dict.fromkeys(tools, 0.0)
         try:
-            for tool in tools:
-                workers[tool] = Worker(model, tool, device, tempfile.mkdtemp(dir=root))
-            for worker in workers.values():
+            workers += (Worker(model, name, tempfile.mkdtemp(dir=root)) for name in ("bare", tool))
+            for worker in workers:
                 worker.time(skip)
             for _ in range(rounds):
-                for tool in random.sample(tools, len(tools)):
-                    seconds[tool] += workers[tool].time(MODELS[model])
+                for at, worker in enumerate(workers):
+                    seconds[at] += worker.time(MODELS[model])
         finally:
-            for worker in workers.values():
+            for worker in workers:
                 worker.end()
-    step = {"ms a step": 1000 * seconds["bare"] / rounds / MODELS[model]}
-    return pd.Series(step | {tool: total / seconds["bare"] for tool, total in seconds.items() if tool != "bare"})
+    return seconds[0] / rounds / MODELS[model], seconds[1] / seconds[0]
 
 
 @click.command()
 @click.option("--model", "models", multiple=True, default=list(MODELS), type=click.Choice(list(MODELS)))
 @click.option("--tool", "tools", multiple=True, default=list(TORCH_TOOLS), type=click.Choice(list(TORCH_TOOLS)))
-@click.option("--rounds", default=100, show_default=True)
+@click.option("--steps", default=1200, show_default=True, help="Steps to time. An MLP gets 20 times as many.")
 @click.option("--skip", default=5, show_default=True, help="Steps before the timing starts.")
-@click.option("--device", default="cpu", show_default=True, help="For PyTorch. Keras picks its own.")
-def main(models, tools, rounds, skip, device):
+def main(models, tools, steps, skip):
     """The peers need `pip install wandb trainscope==1.8.1`, and run offline."""
-    table = {}
+    table = {model: {} for model in models}
     for model in models:
-        known = KERAS_TOOLS if model.startswith("keras") else TORCH_TOOLS
-        chosen = [tool for tool in known if tool in (*tools, "bare", "bare-again")]
-        table[model] = measure(model, chosen, rounds, skip, device)
-        print(f"{model} is done", file=sys.stderr)
-    print(pd.DataFrame(table).reindex(["ms a step", *TORCH_TOOLS]).dropna(how="all").round(3).to_string(na_rep=""))
+        for tool in (tool for tool in tools if tool in (KERAS_TOOLS if model.startswith("keras") else TORCH_TOOLS)):
+            bare, ratio = measure(model, tool, steps * (20 if model.endswith("mlp") else 1), skip)
+            table[model] |= {"ms a step": 1000 * bare, tool: ratio}
+            print(f"{model}, {tool}: {ratio:.3f}", file=sys.stderr)
+    print(pd.DataFrame(table).round(3).to_string(na_rep=""))
 
 
 main()

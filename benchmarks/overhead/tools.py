@@ -46,7 +46,6 @@ def gradhealth(every, model, optimizer):
 
 KERAS_TOOLS = {
     "bare": bare,
-    "bare-again": bare,
     "gradhealth": partial(gradhealth, None),
     "gradhealth-each-step": partial(gradhealth, 1),
 }

@@ -39,14 +39,14 @@ def torch_model(kind: str):
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(CHANNELS[-1], 10))
 
 
-def torch_training(kind: str, tool: str, device: str):
+def torch_training(kind: str, tool: str):
     import torch
 
     torch.manual_seed(0)
-    model = torch_model(kind).to(device)
+    model = torch_model(kind)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
     note = TORCH_TOOLS[tool](model, optimizer)
-    data, done = [[torch.from_numpy(part).to(device) for part in batch] for batch in batches(kind)], 0
+    data, done = [[torch.from_numpy(part) for part in batch] for batch in batches(kind)], 0
 
     def train(steps: int) -> None:
         nonlocal done
@@ -58,8 +58,6 @@ def torch_training(kind: str, tool: str, device: str):
             if note:
                 note(loss)
             optimizer.step()
-        if device != "cpu":
-            torch.accelerator.synchronize()
 
     return train
 
@@ -107,10 +105,10 @@ def serve_keras(kind: str, tool: str) -> None:
     model.fit(data, steps_per_epoch=10**7, verbose=0, callbacks=[Turns()])
 
 
-def main(model: str, tool: str, device: str) -> None:
+def main(model: str, tool: str) -> None:
     if model.startswith("keras-"):
         serve_keras(model.removeprefix("keras-"), tool)
-    train = torch_training(model, tool, device)
+    train = torch_training(model, tool)
     for line in sys.stdin:
         began = time.perf_counter()
         train(int(line))

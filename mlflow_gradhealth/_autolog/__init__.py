@@ -6,20 +6,21 @@ import os
 import threading
 from collections.abc import Callable, Collection, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, SupportsFloat
 
 from .. import errors, frameworks
 from ..analytics.rules import RULES
+from ..capture.autologger import Autologger
+from ..capture.run import RunRecorder
 from ..config import SEVERITIES, Options, flag, ignored_rules, strings
 from ..errors import GradHealthError, OptionError, guarded
-from ..recording.session import Session
 from ..store import database
-from . import ending
+from . import ending, notebooks
 from .live import Live
 
 Names = str | Collection[str] | None
 
-_session: Session | None = None
+_autologger: Autologger | None = None
 _lock = threading.RLock()
 
 
@@ -42,7 +43,7 @@ def autolog(
 
     Args:
         log_every_n_steps: Record parameters and activations in full at every n-th step. By default that is done
-            often at the start, ever less often later, and again after an upset.
+            often at the start, ever less often later, and again after an anomaly.
         log_activations: Whether to record the outputs of layers.
         include: Record only these layers in detail. Names or glob patterns; a name includes the layers inside it.
         exclude: Leave these layers out.
@@ -55,7 +56,7 @@ def autolog(
         disable: Flush, then remove every hook.
         silent: Print no findings and no summary.
     """
-    global _session
+    global _autologger
     every = log_every_n_steps
     if every is not None and (isinstance(every, bool) or not isinstance(every, Integral) or every < 1):
         raise OptionError(f"log_every_n_steps must be a whole number from 1, or None, not {every!r}.")
@@ -85,42 +86,66 @@ def autolog(
             _stop()
             return
         database.prefer(store_uri)
-        if _session is None:
-            _session = Session(options, Live)
-            frameworks.install(_session)
-            ending.listen(_session.hooks)
+        if _autologger is None:
+            _autologger = Autologger(options, _observe)
+            frameworks.install(_autologger)
+            ending.listen(_autologger.hooks)
+            notebooks.listen(_autologger)
             # Anew each time: handlers run last in, first out, and ours must come before those of MLflow.
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)
         else:
-            _session.configure(options)
+            _autologger.configure(options)
 
 
 def watch(model: object, optimizer: object = None) -> None:
     """Name the model that is trained, for the rare one that discovery misses. Turns `autolog()` on if it is off."""
     with _lock:
-        if _session is None:
+        if _autologger is None:
             autolog()
-        assert _session
-        if not any(watcher(model, optimizer) for watcher in _session.watchers):
+        assert _autologger
+        if not any(watcher(model) for watcher in _autologger.watchers):
             raise GradHealthError(f"watch() takes a PyTorch, Keras or TensorFlow model, not {type(model).__name__}.")
+
+
+def log_loss(value: SupportsFloat) -> None:
+    """Give the loss of the coming update, for a loop in which it cannot be seen. It replaces any that is seen.
+
+    Call it before the optimizer's step, or before the backward pass if you update the weights by hand. Several calls
+    before one update add up. Without `autolog()` it does nothing.
+
+    Args:
+        value: A number, or a tensor with one entry.
+    """
+    try:
+        loss = float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OptionError(f"log_loss() takes one number, outside compiled code. {errors.redact(error)}") from error
+    if autologger := _autologger:
+        autologger.log_loss(loss)
 
 
 def flush() -> None:
     """Make all that was recorded so far readable. Ending the run does this too."""
-    if session := _session:
-        session.flush()
+    if autologger := _autologger:
+        autologger.flush()
+
+
+def _observe(run: RunRecorder) -> Live:
+    if _autologger:
+        ending.in_pool_worker(_autologger.hooks, _stop)
+    return Live(run)
 
 
 def _stop(status: str = "FINISHED") -> None:
-    global _session
-    session, _session = _session, None
-    if session:
+    global _autologger
+    autologger, _autologger = _autologger, None
+    if autologger:
         try:
-            session.end_all()
-            session.runs.end_ours(status)
+            autologger.end_all()
+            autologger.fluent.end_ours(status)
         finally:
-            session.hooks.remove()
+            autologger.hooks.remove()
             errors.forget_warnings()
 
 
@@ -132,18 +157,18 @@ def _at_exit() -> None:
 def _main_thread_ended() -> None:
     # Artifact stores upload through thread pools, which refuse work by the time that `atexit` runs.
     busy = [t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread()]
-    if _session and all(thread.name.startswith(("ThreadPoolExecutor", "Mlflow")) for thread in busy):
-        guarded(_session.end_all)()
+    if _autologger and all(thread.name.startswith(("ThreadPoolExecutor", "Mlflow")) for thread in busy):
+        guarded(_autologger.end_all)()
         # A forked worker never runs `atexit`.
         if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
-            _session.runs.end_ours(ending.of_forked_worker())
+            _autologger.fluent.end_ours(ending.of_forked_worker())
 
 
 def _forked() -> None:
     global _lock
     _lock = threading.RLock()
-    if _session:
-        _session.forked()
+    if _autologger:
+        _autologger.forked()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,13 +1,15 @@
 """Tells how the process is ending, for the status of a run that we started."""
 
 import dis
+import signal
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from ..frameworks.instances import frames
-from ..hooks import Around, Hooks
+from ..hooks import Around, Hooks, register
 
 _failed_in: FrameType | None = None  # the script's outermost frame, if `sys.exit` was last called with a failure
 
@@ -20,6 +22,36 @@ def listen(hooks: Hooks) -> None:
         yield None
 
     hooks.wrap(sys, "exit", exiting, "Ending a run as failed after `sys.exit(1)`")
+
+
+def in_pool_worker(hooks: Hooks, end: Callable[[str], object]) -> None:
+    """A `multiprocessing.Pool` ends its workers with SIGTERM, also when all has gone well."""
+    if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL or _pool_task(list(frames())) is None:
+        return
+
+    def restore() -> None:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def terminated(_: int, frame: FrameType) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        try:
+            task = _pool_task(list(frames(frame)))
+            end("FINISHED" if task and task.f_code.co_name in ("worker", "get", "put") else "KILLED")
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+
+    register(lambda safe: signal.signal(signal.SIGTERM, safe), terminated)
+    handler = signal.getsignal(signal.SIGTERM)
+    hooks.on_remove(restore)
+
+
+def _pool_task(stack: list[FrameType]) -> FrameType | None:
+    """What a pool's worker is doing: the frame that its loop has called. None outside a worker process."""
+    for at, frame in enumerate(stack if threading.current_thread() is threading.main_thread() else ()):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.pool", "worker"):
+            return stack[max(at - 1, 0)]
+    return None
 
 
 def of_script() -> str:

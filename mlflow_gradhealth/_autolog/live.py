@@ -1,5 +1,6 @@
 """Diagnoses a run while it trains, and gives the verdict when it ends."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -14,28 +15,28 @@ from ..analytics.findings import CRITICAL, HEALTHY, INFO, UNKNOWN, as_frame
 from ..analytics.profile import summarise
 from ..analytics.reader import Reader
 from ..analytics.verdict import Verdict, assemble, verdict_of
+from ..capture.run import RunRecorder
 from ..chunks import Tables
 from ..config import at_least
 from ..errors import GradHealthError, TrainingStopped, guarded, redact, warn_once
-from ..recording.recording import Recording
 from ..records import PARAMETERS, STEPS, Row
 from ..tracking.server import Server
 from ..views import console, publishing
 from .window import Window
 
 _REST = 150  # times the length of a review, before the next one
-_AFTERMATH = 10.0  # seconds from an upset to a review of what came of it
-_LONGEST_CALM = 300.0  # seconds between reviews, while the run has had no upset and has not doubled its length
+_AFTERMATH = 10.0  # seconds from an anomaly to a review of what came of it
+_LONGEST_CALM = 300.0  # seconds between reviews, while the run has had no anomaly and has not doubled its length
 
 
 class Live:
-    """The `Observer` of a recording."""
+    """The `Observer` of a run."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, run: RunRecorder) -> None:
         self.critical = False
-        self.stop: str | None = None
-        self._recording = recording
-        self._server = Server(recording.address.tracking_uri)
+        self.stop: TrainingStopped | None = None
+        self._run = run
+        self._server = Server(run.address.tracking_uri)
         self._window, self._window_lock = Window(), threading.Lock()
         self._steps = self._reviewed_steps = 0
         self._rested = self._next_review = 0.0
@@ -47,29 +48,34 @@ class Live:
 
     @property
     def _run_id(self) -> str:
-        return self._recording.address.run_id  # a run that began during an outage gets its id later
+        return self._run.address.run_id  # a run that began during an outage gets its id later
 
     def see(self, rows: Tables, urgent: bool) -> bool:
         with self._window_lock:
             self._window.add(rows)
-        now = time.monotonic()
+        now, paused = time.monotonic(), STEPS.name not in rows
         self._steps += len(rows.get(STEPS.name, ()))
-        if PARAMETERS.name in rows and not pc.all(rows[PARAMETERS.name]["detail"]).as_py():  # the ring buffer
+        if PARAMETERS.name in rows and not pc.all(rows[PARAMETERS.name]["detail"]).as_py():  # before an anomaly
             self._next_review = min(self._next_review, now + _AFTERMATH)
-        due = now >= self._next_review or self._steps >= 2 * self._reviewed_steps
-        if self._recording.closed or not (urgent or (due and now >= self._rested)):
+        due = paused or now >= self._next_review or self._steps >= 2 * self._reviewed_steps
+        if self._run.closed or self._steps == self._reviewed_steps or not (urgent or (due and now >= self._rested)):
             return False
         began = time.thread_time()
-        news = self._note(self._review(), INFO)
+        verdict = self._review()
+        new = self._note(verdict, INFO)
+        for row in () if self._run.options.silent else new:
+            console.announce(row, several_models=len(verdict.profile.latest_streams) > 1)
         self._rested = now + _REST * (time.thread_time() - began)
         self._next_review, self._reviewed_steps = now + _LONGEST_CALM, self._steps
-        return news
+        return bool(new)
 
     def delivered(self, final: bool) -> None:
-        writer = self._recording.writer
+        uploader = self._run.writer.uploader
         try:
-            if final:
-                reader = Reader(self._server, writer.store_uri)
+            if uploader.store_is_away:
+                pass  # it has had its warning, and `gradhealth sync` compares the run and writes its report
+            elif final:
+                reader = Reader(self._server, self._run.options.store_uri)
                 verdict = verdict_of(reader, reader.run(self._run_id))
                 # We saw every row, also those that neither the store nor the server would take.
                 seen = self._review() if verdict.run["missing"] and not verdict.first else verdict
@@ -78,37 +84,32 @@ class Live:
                 publishing.publish(reader, verdict)
             elif self._verdict and not self._prefetched:
                 self._prefetched = True  # so that the end of the run does not wait for the baselines' records
-                reader = Reader(self._server, writer.store_uri)
+                reader = Reader(self._server, self._run.options.store_uri)
                 baselines.choose(reader, reader.run(self._run_id), self._verdict.profile)
         except GradHealthError as error:
-            writer.warn(
+            uploader.warn(
                 f"the run cannot be compared with others now ({redact(error)}). `gradhealth sync` does it later."
             )
-            if final and not self._final:
-                self._review()
+        if final and not self._final:
+            self._review()
         self._tag(final)
 
     def between_steps(self) -> None:
         while self._news:
-            row = self._news.popleft()
-            if not self._recording.options.silent:
-                console.announce(row)
-            self._call_back(row)
+            self._call_back(self._news.popleft())
 
     def finish(self) -> None:
         verdict = self._verdict if self._final else guarded(self._review)()
         if verdict is None or not verdict.profile.streams:
             return
-        announced = self._told - set(map(_identity, self._news))
+        announced = [_identity(row) in self._told for row in verdict.findings]
         self._note(verdict, None)
-        if not self._recording.options.silent:
-            guarded(console.summary)(verdict, [_identity(row) in announced for row in verdict.findings])
+        if not self._run.options.silent:
+            guarded(console.summary)(verdict, announced)
         self.stop = None
         while self._news:
-            try:
+            with contextlib.suppress(TrainingStopped):  # it has ended
                 self._call_back(self._news.popleft())
-            except TrainingStopped:
-                continue  # it has ended
 
     def _review(self) -> Verdict:
         with self._window_lock:
@@ -117,22 +118,25 @@ class Live:
         self._verdict = assemble({"run_id": self._run_id}, profile, profile.findings, saves)
         return self._verdict
 
-    def _note(self, verdict: Verdict, passed_over: str | None) -> bool:
+    def _note(self, verdict: Verdict, passed_over: str | None) -> list[Row]:
         """Queue the findings that are new, but for those of one severity."""
-        stop_on = self._recording.options.stop_on
+        stop_on = self._run.options.stop_on
         new = [row for row in verdict.findings if row["severity"] != passed_over and _identity(row) not in self._told]
         for row in new:
             self._told.add(_identity(row))
             self._news.append(row)
         # A warning that has grown critical is not told again, but it counts.
         serious = [row for row in verdict.findings if stop_on and at_least(row["severity"], stop_on)]
-        if serious and (new or not self._recording.stopped):
-            self.stop = f"Stopped by stop_on={stop_on!r}. {console.headline(serious[0])}: {serious[0]['message']}"
+        if serious and (new or not self._run.stopped):
+            first = serious[0]
+            stop = TrainingStopped(f"Stopped by stop_on={stop_on!r}. {console.headline(first)}: {first['message']}")
+            stop.finding = as_frame(self._run_id, [first]).iloc[0]
+            self.stop = stop
         self.critical |= verdict.status == CRITICAL
-        return bool(new)
+        return new
 
     def _call_back(self, row: Row) -> None:
-        if (on_finding := self._recording.options.on_finding) is None:
+        if (on_finding := self._run.options.on_finding) is None:
             return
         try:
             on_finding(as_frame(self._run_id, [row]).iloc[0])
@@ -150,7 +154,7 @@ class Live:
                 self._server.set_tags(self._run_id, tags)
                 self._tags = tags
             except Exception as error:
-                self._recording.writer.warn(f"the tags of run {self._run_id} cannot be set ({redact(error)}).")
+                self._run.writer.uploader.warn(f"the tags of run {self._run_id} cannot be set ({redact(error)}).")
 
 
 def _identity(row: Row) -> tuple:

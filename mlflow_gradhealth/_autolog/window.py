@@ -21,31 +21,38 @@ class Window:
         self.files: list[Row] = []
         self._streams: list[Row] = []
         self._rows: dict[str, chunks.Tables] = {}  # by stream
+        self._trainings: dict[str, Training] = {}  # kept until their stream has new rows, and their findings with them
 
     def add(self, tables: chunks.Tables) -> None:
         self._streams = loading.numbered(tables[STREAMS.name].to_pylist())
         for record, rows in ((SAVES, self.saves), (FILES, self.files)):
-            rows += tables[record.name].to_pylist() if record.name in tables else []
-        for stream in self._streams:
-            key = stream["stream"]
-            own = self._rows.setdefault(key, {r.name: _slim(r, chunks.SCHEMAS[r.name].empty_table()) for r in _KEPT})
-            for record in _KEPT:
-                if (new := tables.get(record.name)) is not None:
-                    new = _slim(record, new if len(self._streams) == 1 else new.filter(pc.equal(new["stream"], key)))
-                    own[record.name] = pa.concat_tables([own[record.name], new])
+            if record.name in tables:
+                rows += tables[record.name].to_pylist()
+                self._trainings.clear()
+        new = {record.name: _slim(record, tables[record.name]) for record in _KEPT if record.name in tables}
+        keys = {key for rows in new.values() for key in pc.unique(rows["stream"]).to_pylist()}
+        for key in keys:
+            own = self._rows.setdefault(key, dict(_EMPTY))
+            for name, table in new.items():
+                part = table if len(keys) == 1 else table.filter(pc.equal(table["stream"], key))
+                own[name] = pa.concat_tables([own[name], part])
             _thin(own)
+            self._trainings.pop(key, None)
 
     def trainings(self) -> list[Training]:
         """Those of the latest attempt."""
-        return [
-            Training(stream, *(_frame(self._rows[stream["stream"]][record.name]) for record in _KEPT))
-            for stream in self._streams
-            if stream["attempt"] == self._streams[-1]["attempt"]
-        ]
+        latest = [stream for stream in self._streams if stream["attempt"] == self._streams[-1]["attempt"]]
+        for stream in latest:
+            if (key := stream["stream"]) not in self._trainings:
+                self._trainings[key] = Training(stream, *map(_frame, self._rows.get(key, _EMPTY).values()))
+        return [self._trainings[stream["stream"]] for stream in latest]
 
 
 def _slim(record: Record, rows: pa.Table) -> pa.Table:
     return rows.select(loading.without_histograms(record))
+
+
+_EMPTY = {record.name: _slim(record, chunks.SCHEMAS[record.name].empty_table()) for record in _KEPT}
 
 
 def _frame(rows: pa.Table) -> pd.DataFrame:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..config import matches, strings
 from ..errors import OptionError
-from ..records import ACTIVATIONS, LAYERS, PARAMETERS, STEPS, WEIGHTS
+from ..records import ACTIVATIONS, LAYERS, PARAMETERS, SIGNALS, STEPS, WEIGHTS
 from ..store.tables import CHECKPOINTS
 from . import experiment as experiments
 from .findings import UNKNOWN
@@ -16,7 +16,7 @@ from .reader import Reader
 from .verdict import recorded, verdict_of
 from .wholeness import NO_END
 
-_KINDS = {"steps": STEPS, "parameters": PARAMETERS, "activations": ACTIVATIONS}
+_KINDS = {"steps": STEPS, "parameters": PARAMETERS, "activations": ACTIVATIONS, "signals": SIGNALS}
 _STREAM_COLUMNS = ["attempt", "model", "optimizer"]
 
 
@@ -27,7 +27,7 @@ def history(
     layers: str | Collection[str] | None = None,
     steps: int | Iterable[int] | None = None,
 ) -> pd.DataFrame:
-    """What was recorded for a run: one row for each step, parameter or activation.
+    """What was recorded for a run: one row for each step, parameter, activation or signal.
 
     `layers` takes names or glob patterns, and a name includes the layers inside it. `steps` takes a step, a range
     or a list. NaN in a number means that it is missing or not a number: the `…state` column beside it says which.
@@ -35,7 +35,7 @@ def history(
     if kind not in _KINDS:
         raise OptionError(f"kind must be one of {', '.join(map(repr, _KINDS))}, not {kind!r}.")
     if layers is not None and kind == "steps":
-        raise OptionError("layers applies to kind='parameters' and kind='activations' only.")
+        raise OptionError("layers applies to kind='parameters', 'activations' and 'signals' only.")
     patterns, wanted = strings("layers", layers), _steps(steps)
     reader = Reader()
     if (run := recorded(reader, run_id, rows_needed=True))["missing"] not in (None, NO_END):
@@ -51,7 +51,7 @@ def history(
     order = ["order", "step"]
     if record is not STEPS:
         frame = frame.merge(described[["stream", name, "position"]], how="left", on=["stream", name])
-        order += ["position", name]
+        order += ["position", *record.key[2:]]
     return frame.sort_values(order, ignore_index=True)[[*record.columns[1:], *_STREAM_COLUMNS]]
 
 

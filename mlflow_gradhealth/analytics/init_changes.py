@@ -2,15 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from . import signs, wording
+from .alignment import Alignment
 from .wording import num
-
-if TYPE_CHECKING:
-    from .contrast import Contrast
 
 _NOTICED = 1.4  # a ratio of scales, beyond what chance gives a matrix of that size
 # The largest weight, in standard deviations. A uniform draw reaches 1.73; a normal one of many entries goes beyond.
@@ -26,14 +23,14 @@ class InitChange:
     advice: str
 
 
-def of_init(c: "Contrast") -> InitChange | None:
+def of_init(c: Alignment) -> InitChange | None:
     t = c.training
     if any(other.first_step for other in (t, *c.baselines)):
         return None
     return _not_loaded(c) or _rescaled(c) or _redrawn(c)
 
 
-def _rescaled(c: "Contrast") -> InitChange | None:
+def _rescaled(c: Alignment) -> InitChange | None:
     t, rows = c.training, c.training.initial
     stds, means = c.their_initial("weight_std"), c.their_initial("weight_mean")
     size, sizes = np.hypot(rows["weight_std"], rows["weight_mean"]), np.hypot(stds, means)
@@ -65,7 +62,7 @@ def _rescaled(c: "Contrast") -> InitChange | None:
     return InitChange(layers, strength, text, "restore the baselines' initialisation of these layers.")
 
 
-def _not_loaded(c: "Contrast") -> InitChange | None:
+def _not_loaded(c: Alignment) -> InitChange | None:
     """Random draws in a quarter or more of the matrices, where the baselines had trained weights."""
     t = c.training
     drawn = signs.fresh(t)
@@ -91,7 +88,7 @@ def _not_loaded(c: "Contrast") -> InitChange | None:
     return InitChange(layers, _NOT_LOADED_STRENGTH, text, advice)
 
 
-def _redrawn(c: "Contrast") -> InitChange | None:
+def _redrawn(c: Alignment) -> InitChange | None:
     """The same scale with other tails: a uniform draw for a normal one, or for trained weights."""
     rows = c.training.initial
     reach = rows["weight_max"] / rows["weight_std"]

@@ -88,12 +88,12 @@ def summarise(trainings: Sequence[Training], saves: Sequence[Row] = ()) -> Profi
         stream, shapes = training.stream, training.weights["shape"].tolist()
         extent = {"steps": training.length, "last_time": training.steps["time"].max()}
         profile.streams.append(stream | extent | {"shapes": dict(Counter(shapes))})
-        training.others = [
-            other for other in trainings if other is not training and other.stream["attempt"] == stream["attempt"]
-        ]
-        training.saves = [row for row in saves if row["stream"] == stream["stream"]]
-        found = rules.judge(training, json.loads(stream["options"])["ignore"])
-        profile.findings += [finding_row(finding, training) for finding in found]
+        if training.findings is None:
+            training.others = [t for t in trainings if t is not training and t.stream["attempt"] == stream["attempt"]]
+            training.saves = [row for row in saves if row["stream"] == stream["stream"]]
+            found = rules.judge(training, json.loads(stream["options"])["ignore"])
+            training.findings, training.others = [finding_row(finding, training) for finding in found], []
+        profile.findings += training.findings
     profile.findings.sort(key=lambda row: (-row["attempt"], row["severity"] == INFO))
     main = max(latest, key=lambda training: len(training.steps))
     profile.steps = main.length
@@ -134,5 +134,6 @@ def _gaps(training: Training) -> list[str]:
     for event in training.events_of(Event.DROPPED):
         lost[event.text] = lost.get(event.text, 0) + event.value
     gaps = [f"{count:,.0f} rows were dropped: {reason}" for reason, count in lost.items()]
+    gaps += [f"{event.text} were not recorded" for event in training.events_of(Event.UNSEEN_STEPS)]
     gaps += [f"recording met an internal error in {event.text}" for event in training.events_of(Event.FAULT)]
     return gaps + [f"the rule {name} met an internal error" for name in training.failed_rules]

@@ -10,8 +10,8 @@ from typing import Any
 
 from .. import chunks
 from ..errors import GradHealthError, Unreachable, logger, redact
-from ..recording.delivery import deliver_abandoned, store_abandoned
-from ..recording.spool import Spool
+from ..export.spool import Spool
+from ..export.upload import deliver_abandoned, store_abandoned
 from ..records import STREAMS, Row
 from ..store import Store, open_store
 from ..store.tables import RUNS

@@ -13,12 +13,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from ..records import INPUT, Curve
+from ..records import INPUT, Nonlinearity
 from .training import Training
 
 T = TypeVar("T")
 PATIENCE = 50  # steps before slow learning counts as harm
-DYING, SATURATING = (Curve.RELU, Curve.LEAKY), (Curve.TANH, Curve.SIGMOID)
+DYING, SATURATING = (Nonlinearity.RELU, Nonlinearity.LEAKY), (Nonlinearity.TANH, Nonlinearity.SIGMOID)
 
 _FAINT = 0.03  # of an output's size: with less variation over the samples, it ignores the input
 _JUMP = 3  # times the highest rate so far
@@ -117,7 +117,7 @@ def deaf(t: Training) -> bool:
     if INPUT in t.first_pass.index and not t.activation("unit_range")[INPUT].max() > 0:
         return False
     error = math.sqrt(t.final_loss) if t.final_loss > 0 else 0.0
-    squeezed = t.first_pass.at[t.output, "curve"] in (Curve.SOFTMAX, Curve.SIGMOID)
+    squeezed = t.first_pass.at[t.output, "curve"] in (Nonlinearity.SOFTMAX, Nonlinearity.SIGMOID)
     size = np.hypot(mean, std).median()
     scale = size if squeezed else min(error, 10 * size) or size
     return bool(spread.median() <= _FAINT * scale and not learnt(t, 0.98))
@@ -190,7 +190,7 @@ def flat_at_first(t: Training) -> pd.Series:
     return t.first_pass["saturated_fraction"][t.first_pass["curve"].isin(SATURATING)].dropna()
 
 
-def curved(t: Training, *curves: Curve) -> pd.Index:
+def curved(t: Training, *curves: Nonlinearity) -> pd.Index:
     """The layers that end in one of these curves, and that the gradient is not known to pass by."""
     names = t.activation("std").columns
     names = names[t.layers.loc[names, "curve"].isin(curves).to_numpy()]

@@ -2,18 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from ..records import Role
 from . import signs, wording
+from .alignment import Alignment
+from .init_changes import InitChange
 from .training import Training
 from .wording import num
-
-if TYPE_CHECKING:
-    from .contrast import Contrast
 
 _NOTICED = 1.4  # a ratio of rates
 _SLACK = 0.03  # of the peak rate. Rates near the bottom of a schedule differ by large factors and move nothing.
@@ -49,7 +47,7 @@ def _rates(t: Training, parameter: str | None, steps: np.ndarray) -> np.ndarray:
     return np.interp(steps, own.index, own) if len(own) else rates
 
 
-def _groups(c: "Contrast") -> list[list[str]]:
+def _groups(c: Alignment) -> list[list[str]]:
     """Our parameters that share their rate with each other, both here and in the baselines."""
     t = c.training
     keys = pd.concat([grid.mean() for grid in (t.parameter("lr"), *c.theirs("lr"))], axis=1).dropna()
@@ -59,7 +57,7 @@ def _groups(c: "Contrast") -> list[list[str]]:
     return list(groups.values())
 
 
-def of_rate(c: "Contrast") -> StepChange | None:
+def of_rate(c: Alignment) -> StepChange | None:
     if c.until < c.since:
         return None
     groups: list = _groups(c) or [[None]]
@@ -74,7 +72,7 @@ def of_rate(c: "Contrast") -> StepChange | None:
     return change
 
 
-def _their_rates(c: "Contrast", name: str | None, steps: np.ndarray) -> list[np.ndarray]:
+def _their_rates(c: Alignment, name: str | None, steps: np.ndarray) -> list[np.ndarray]:
     """Every course of a parameter's rate that agrees with some baseline. The first is the first baseline's own."""
     t, courses = c.training, []
     for other, pairs in zip(c.baselines, c.pairs, strict=True):
@@ -90,7 +88,7 @@ def _their_rates(c: "Contrast", name: str | None, steps: np.ndarray) -> list[np.
     return courses
 
 
-def _of_group(c: "Contrast", name: str | None) -> StepChange | None:
+def _of_group(c: Alignment, name: str | None) -> StepChange | None:
     steps = np.arange(c.since, c.training.last_step + 1)
     ours, theirs = _rates(c.training, name, steps), _their_rates(c, name, steps)
     low, high, usual = np.min(theirs, axis=0), np.max(theirs, axis=0), theirs[0]
@@ -131,11 +129,11 @@ def _shared_factor(ratios: pd.DataFrame) -> float:
     return float(np.exp(logs.median())) if agree else 1.0
 
 
-def _witnesses(c: "Contrast") -> tuple[pd.Index, float]:
+def _witnesses(c: Alignment, init_change: InitChange | None) -> tuple[pd.Index, float]:
     """The parameters whose updates can be compared, and the factor by which they must differ."""
     t, weights = c.training, c.training.weights
     needed = _EFFECTIVE if weights["size"].sum() > _FEW_WEIGHTS else _EFFECTIVE_IF_FEW
-    if not c.init_change:
+    if not init_change:
         return t.matrices if len(t.matrices) else weights.index, needed
     # New weights change every gradient but that of the last bias, as long as the outputs are small.
     last_bias = weights.index[weights["trained"] & ~weights["matrix"] & (weights["role"] == Role.DENSE)][-1:]
@@ -143,10 +141,10 @@ def _witnesses(c: "Contrast") -> tuple[pd.Index, float]:
     return last_bias, math.inf if large_outputs else 2 * needed
 
 
-def of_effective_step(c: "Contrast") -> StepChange | None:
+def of_effective_step(c: Alignment, init_change: InitChange | None) -> StepChange | None:
     """The same rate, and yet every layer takes larger or smaller steps from the start."""
     t = c.training
-    names, needed = _witnesses(c)
+    names, needed = _witnesses(c, init_change)
 
     def large(ratio: float) -> bool:
         return not 1 / needed < ratio < needed
@@ -164,7 +162,7 @@ def of_effective_step(c: "Contrast") -> StepChange | None:
     elif t.stream["optimizer"] not in optimizers and (large(first) or large(soon)):
         ratio, advice = first if large(first) else soon, "tune the rate for it."
         cause = f" The optimizer is {t.stream['optimizer']}, not {min(optimizers)}."
-    elif not c.init_change and (lasting or large(first**0.5)):
+    elif not init_change and (lasting or large(first**0.5)):
         ratio, cause = first if large(first) else soon, ""
         advice = "check the optimizer's momentum and epsilon, the clipping, and any factor on the loss."
     else:

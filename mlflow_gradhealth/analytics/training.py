@@ -35,6 +35,7 @@ class Training:
         self.others: list[Training] = []  # the other streams of its attempt
         self.saves: list[Row] = []  # its rows of `SAVES`
         self.failed_rules: list[str] = []
+        self.findings: list[Row] | None = None  # once it has been judged
         self._grids: dict[tuple[str, str], pd.DataFrame] = {}
 
     def until(self, step: int, ended: bool = True) -> "Training":

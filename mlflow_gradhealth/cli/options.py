@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from ..config import SEVERITIES
-from ..upkeep.times import moment
+from ..maintenance.times import moment
 
 format_option = click.option(
     "--format", "form", type=click.Choice(["table", "json", "csv"]), default="table", help="For people or for programs."

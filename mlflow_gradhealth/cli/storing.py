@@ -5,12 +5,12 @@ import math
 import click
 
 from ..analytics.wording import count
-from ..recording.delivery import discard_unsent
+from ..export.upload import discard_unsent
+from ..maintenance import gc as collecting
+from ..maintenance.inventory import Inventory
+from ..maintenance.sync import Sync
 from ..store import database, open_store, pruning
 from ..tracking.server import current_tracking_uri
-from ..upkeep import gc as collecting
-from ..upkeep.inventory import Inventory
-from ..upkeep.sync import Sync
 from ..views.console import plain
 from .options import Moment
 from .output import complain, progress

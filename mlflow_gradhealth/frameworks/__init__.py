@@ -4,7 +4,7 @@ import importlib
 from functools import partial
 from types import ModuleType
 
-from ..recording.session import Session
+from ..capture.autologger import Autologger
 
 # The module whose import we wait for, and our module with an `install(session)`.
 ADAPTERS = {
@@ -14,10 +14,10 @@ ADAPTERS = {
 }
 
 
-def install(session: Session) -> None:
+def install(autologger: Autologger) -> None:
     for trigger, adapter in ADAPTERS.items():
-        session.hooks.when_imported(trigger, partial(_install, session, adapter))
+        autologger.hooks.when_imported(trigger, partial(_install, autologger, adapter))
 
 
-def _install(session: Session, adapter: str, _: ModuleType) -> None:
-    importlib.import_module(adapter, __name__).install(session)
+def _install(autologger: Autologger, adapter: str, _: ModuleType) -> None:
+    importlib.import_module(adapter, __name__).install(autologger)

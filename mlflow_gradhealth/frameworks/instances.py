@@ -3,6 +3,7 @@
 The heap is never scanned for them: holding what `gc` lists breaks a tuple that another thread is building.
 """
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator
@@ -10,8 +11,8 @@ from types import FrameType
 from typing import Any
 
 
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    frame = frame or sys._getframe(1)
     while frame:
         yield frame
         frame = frame.f_back
@@ -23,9 +24,43 @@ def script_globals() -> Iterator[tuple[str, Any]]:
         yield from namespace.copy().items()
 
 
+def script_name(wanted: object) -> str | None:
+    """The variable that holds an object, in the outermost code that has one."""
+    for frame in reversed(list(frames())):
+        code = frame.f_code
+        # Reading a function's locals would change a dictionary that it has got from `locals()`.
+        own = code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names)
+        if frame.f_globals.get("__name__", "").startswith(("mlflow_gradhealth.", "torch.", "keras.", "tensorflow.")):
+            continue
+        names = frame.f_globals | (dict(frame.f_locals) if own else {})
+        if own and type(copy := frame.f_locals) is dict:
+            copy.clear()  # before Python 3.13, it would keep them all alive
+        names |= getattr(names.get("self"), "__dict__", {})
+        public = [(name, value) for name, value in names.items() if not name.startswith("_")]
+        direct = [name for name, value in public if value is wanted]
+        for name, value in public:
+            # A loop's variable stands for each model of an ensemble in turn.
+            if type(value) in (list, tuple, dict) and len(value) <= 1000 and (len(value) > 2 or not direct):
+                for key, item in list(value.items() if type(value) is dict else enumerate(value)):
+                    if item is wanted:
+                        return f"{name}[{key}]"
+        if direct:
+            return direct[0]
+    return None
+
+
 class Instances:
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # not all can be hashed
+        self._watched: list[weakref.ref[Any]] = []
+
+    def watch(self, model: Any) -> bool:
+        self._watched = [weakref.ref(other) for other in (model, *self.watched())]
+        return True
+
+    def watched(self) -> list[Any]:
+        """The models that were given to `watch()`, latest first."""
+        return [model for reference in self._watched if (model := reference()) is not None]
 
     def add(self, instance: Any) -> None:
         if id(instance) not in self._known:

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from ..errors import GradHealthError
+from ..maintenance.times import moment
 from ..store.readonly import Value
-from ..upkeep.times import moment
 
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.I)
 _MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ..analytics.reader import Progress
 from ..analytics.wording import count
 from ..errors import GradHealthError, Unreachable, redact
+from ..maintenance.inventory import Inventory
+from ..maintenance.sync import Sync
 from ..store import Store, open_store
 from ..store.locks import claim
-from ..upkeep.inventory import Inventory
-from ..upkeep.sync import Sync
 from . import delivery, ledger
 from .ledger import State
 from .report import Destination, Edition, Report, edition

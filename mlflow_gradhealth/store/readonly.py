@@ -20,7 +20,8 @@ _TOKEN = re.compile(
     r"|(?<!\w):(?P<name>[A-Za-z_]\w*)",
     re.DOTALL,
 )
-VIEWS = [f"gradhealth_{name}" for name in "runs steps parameters activations findings checkpoints origins".split()]  # noqa: SIM905
+_KINDS = ("runs", "steps", "parameters", "activations", "signals", "findings", "checkpoints", "origins")
+VIEWS = [f"gradhealth_{name}" for name in _KINDS]
 _ONE_SELECT = "A report is one SELECT, and cannot write."
 
 

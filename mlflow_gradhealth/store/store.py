@@ -8,7 +8,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from ..chunks import SCHEMAS, Tables
+from ..chunks import SCHEMAS, Tables, of_run
 from ..origins import Origin
 from ..records import STREAMS, Record, Row
 from . import bulk
@@ -33,7 +33,7 @@ class Store:
             entry = self._insert(TABLES[CHUNKS.name]).values(run_id=run_id, name=chunk).on_conflict_do_nothing()
             if not connection.execute(entry.returning(TABLES[CHUNKS.name].c.name)).all():
                 return
-            for name, rows in tables.items():
+            for name, rows in of_run(tables, run_id).items():
                 bulk.load(connection, TABLES[name].name, run_id, rows)
             outdated = dict.fromkeys(("profile", "verdict_key", "missing")) | {"whole": False}
             connection.execute(runs.update().where(runs.c.run_id == run_id).values(outdated))

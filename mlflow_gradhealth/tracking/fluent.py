@@ -33,18 +33,15 @@ class FluentRuns:
         self,
         hooks: Hooks,
         on_end: Callable[[str], None],
-        on_upload: Callable[[str, Path, str], None],
+        on_start: Callable[[], None],
         on_unreported: Callable[[OwnRun], None],
     ) -> None:
         """`on_unreported` is given a run of ours whose end the server could not be told."""
-        self._on_end, self._on_upload, self._on_unreported = on_end, on_upload, on_unreported
+        self._on_end, self._on_start, self._on_unreported = on_end, on_start, on_unreported
         self._chosen = _Chosen()
         self._uri = ("", "")  # as the script gave it, and what it meant when the last run started
         self.forget()
-        client = mlflow.MlflowClient
-        hooks.wrap(client, "set_terminated", self._set_terminated, "Flushing when a run ends")
-        hooks.after(client, "log_artifact", self._logged_file, "Linking uploaded checkpoints")
-        hooks.after(client, "log_artifacts", self._logged_folder, "Linking uploaded checkpoints")
+        hooks.wrap(mlflow.MlflowClient, "set_terminated", self._set_terminated, "Flushing when a run ends")
         # The public functions call these, so we hear of them even if they were imported by name before `autolog()`.
         hooks.wrap(fluent, "_validate_experiment_id_type", self._starting, "Making way for `start_run()`")
         hooks.wrap(fluent, "_get_or_start_run", self._get_or_start, "Sharing our run with the script's other threads")
@@ -60,6 +57,7 @@ class FluentRuns:
     def directed_to(self, address: RunAddress) -> Iterator[None]:
         """Record into a run that the fluent API does not know, such as that of Lightning's logger."""
         before, self._chosen.address = self._chosen.address, address
+        self._on_start()
         try:
             yield
         finally:
@@ -144,6 +142,7 @@ class FluentRuns:
         if current in (self._our_thread, threading.main_thread()) or not self._our_thread.is_alive():
             self.end_ours()
         self._note_uri()
+        self._on_start()
         yield None
 
     def _get_or_start(self, *args: Any, **kwargs: Any) -> Around:
@@ -177,17 +176,20 @@ class FluentRuns:
 
         yield flush_and_end
 
-    def _logged_file(
-        self, _: None, client: Any, run_id: str, local_path: Any, artifact_path: str | None = None, **__: Any
-    ) -> None:
+
+def listen_for_uploads(hooks: Hooks, uploaded: Callable[[str, Path, str], None]) -> None:
+    """`uploaded` is given the run, the local file or folder, and the artifact that the script made of it."""
+
+    def file(_: None, client: Any, run_id: str, local_path: Any, artifact_path: str | None = None, **__: Any) -> None:
         if not background.on_our_thread():
             local = Path(local_path)
-            self._on_upload(run_id, local, str(PurePosixPath(artifact_path or "", local.resolve().name)))
+            uploaded(run_id, local, str(PurePosixPath(artifact_path or "", local.resolve().name)))
 
-    def _logged_folder(
-        self, _: None, client: Any, run_id: str, local_dir: Any, artifact_path: str | None = None, **__: Any
-    ) -> None:
-        self._on_upload(run_id, Path(local_dir), artifact_path or "")
+    def folder(_: None, client: Any, run_id: str, local_dir: Any, artifact_path: str | None = None, **__: Any) -> None:
+        uploaded(run_id, Path(local_dir), artifact_path or "")
+
+    hooks.after(mlflow.MlflowClient, "log_artifact", file, "Linking uploaded checkpoints")
+    hooks.after(mlflow.MlflowClient, "log_artifacts", folder, "Linking uploaded checkpoints")
 
 
 def _raise(error: BaseException) -> None:

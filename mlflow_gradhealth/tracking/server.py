@@ -251,12 +251,18 @@ class Server:
             _hide_secrets(error)
             if if_missing and code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 raise (Gone if code == "RESOURCE_DOES_NOT_EXIST" else Missing)(if_missing) from error
-            if re.match(
-                r"API request to \S+ failed with (timeout )?exception (?!.*(SSLError|too many (4|500)))", str(error)
-            ):
+            if self._is_outage(error.__cause__ or error.__context__):
                 raise self._silent() from error
             kind = Unreachable if code == "TEMPORARILY_UNAVAILABLE" else GradHealthError
             raise kind(f"The tracking server {redact(self.uri)} failed: {redact(error)}") from error
+
+    def _is_outage(self, cause: BaseException | None) -> bool:
+        """By the error of `requests` that MLflow wrapped."""
+        kinds = requests.exceptions
+        if isinstance(cause, kinds.RetryError):  # it answered with errors; a gateway may have done that for it
+            return not self.answers()
+        silence = (kinds.ConnectionError, kinds.Timeout, kinds.ChunkedEncodingError)
+        return isinstance(cause, silence) and not isinstance(cause, kinds.SSLError)
 
     def _silent(self) -> Unreachable:
         return Unreachable(f"The tracking server {redact(self.uri)} does not answer.")

@@ -1,5 +1,6 @@
 """Verdicts as text for a terminal. Users' names are only ever `Text`, never markup."""
 
+import contextlib
 import re
 import sys
 import textwrap
@@ -80,8 +81,9 @@ def _checkpoints(out: Console, finding: Row) -> None:
                 out.print(plain(f"             {url}", "dim"), soft_wrap=True)
 
 
-def announce(finding: Row) -> None:
-    show_finding(terminal(stderr=True), finding)
+def announce(finding: Row, several_models: bool) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the stream may have been closed meanwhile
+        show_finding(terminal(stderr=True), finding, several_models=several_models)
 
 
 def status_line(verdict: Verdict) -> Text:

@@ -19,7 +19,7 @@ import torch
 
 import mlflow_gradhealth
 from mlflow_gradhealth import errors
-from mlflow_gradhealth.recording import courier, writer
+from mlflow_gradhealth.export import uploader, writer
 from mlflow_gradhealth.tracking import background, fluent, server
 
 
@@ -103,9 +103,9 @@ def warm_up(database):
 
 def prepare():
     """Short pauses, and limits that a loaded machine does not reach. Gives the script's globals."""
-    writer.SPOOL_SECONDS, writer.FIRST_UPLOAD_SECONDS, courier.RETRY_SECONDS = 0.1, 0.5, 0.3
+    writer.SPOOL_SECONDS, writer.FIRST_UPLOAD_SECONDS, uploader.RETRY_SECONDS = 0.1, 0.5, 0.3
     background.RETRY_PAUSES = (0.01,)
-    courier.WAIT_SECONDS = courier.STORE_SECONDS = server.PROBE_SECONDS = background.REQUEST_SECONDS = 200
+    uploader.WAIT_SECONDS = uploader.STORE_SECONDS = server.PROBE_SECONDS = background.REQUEST_SECONDS = 200
     fluent.START_SECONDS = fluent.START_PROBE_SECONDS = fluent.END_SECONDS = 200
     tempfile.tempdir = None
     logging.getLogger().addHandler(_Teller(logging.WARNING))  # of any library
@@ -117,7 +117,7 @@ def prepare():
         "autolog": mlflow_gradhealth.autolog,
         "flush": mlflow_gradhealth.flush,
         "mlflow": mlflow,
-        "courier": courier,
+        "uploader": uploader,
     }
 
 

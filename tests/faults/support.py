@@ -16,7 +16,7 @@ import pytest
 import sqlalchemy as sa
 
 from mlflow_gradhealth import chunks
-from mlflow_gradhealth.recording import spool
+from mlflow_gradhealth.export import spool
 from mlflow_gradhealth.records import RECORDS
 from mlflow_gradhealth.store import open_store
 from tests.faults.proxy import Proxy

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 import mlflow_gradhealth
-from mlflow_gradhealth.recording.spool import Spool, spare_dir
+from mlflow_gradhealth.export.spool import Spool, spare_dir
 from mlflow_gradhealth.tracking.server import RunAddress
 from tests.faults.support import assert_every_row_once, only_run, spools, sync, uploaded
 

@@ -7,7 +7,7 @@ import mlflow
 import pytest
 
 import mlflow_gradhealth
-from mlflow_gradhealth.recording import delivery
+from mlflow_gradhealth.export import upload
 from tests.faults.support import assert_every_row_once, chunk_names, only_run, runs, spools, stored, sync, until
 
 outages = pytest.mark.parametrize("outage", ["down", "hang"])
@@ -140,7 +140,7 @@ def test_the_exit_is_bounded_when_the_server_shows_life_and_does_no_work(proxy, 
         flush()
         pause("sent")
         server.Server.answers = lambda self: True
-        courier.WAIT_SECONDS, fluent.END_SECONDS = 4, 0.5
+        uploader.WAIT_SECONDS, fluent.END_SECONDS = 4, 0.5
         job.train(30)
         spooled()
         tell(state=job.state())
@@ -312,7 +312,7 @@ def test_sync_gives_up_only_on_a_run_that_cannot_exist(proxy, workspace, trainer
     trainer(source, MLFLOW_RUN_ID="0" * 32).ends()
     trainer(source, MLFLOW_EXPERIMENT_ID=deleted).ends()
     assert (sync(code=2).output.count("said so for 7 days"), len(spools())) == (1, 2)
-    monkeypatch.setattr(delivery, "KEPT_DAYS", 0)
+    monkeypatch.setattr(upload, "KEPT_DAYS", 0)
     sync(code=2)
     assert len(spools()) == 1
     mlflow.MlflowClient().restore_experiment(deleted)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import mlflow_gradhealth
-from mlflow_gradhealth.recording import writer
+from mlflow_gradhealth.export import writer
 from tests.faults.support import assert_every_row_once, charted, only_run, runs, spools, sync, until, uploaded
 
 

@@ -11,7 +11,7 @@ from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE, UNAUTHENTICATE
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from mlflow_gradhealth import chunks, diagnose, history
-from mlflow_gradhealth.recording.spool import Spool
+from mlflow_gradhealth.export.spool import Spool
 from mlflow_gradhealth.tracking.own_run import OwnRun
 from mlflow_gradhealth.tracking.server import RunAddress
 from tests.faults.support import charted, chunk_names, spools

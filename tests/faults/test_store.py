@@ -45,11 +45,11 @@ def test_uploads_go_on_without_the_database_and_it_catches_up_when_it_returns(da
             job.train({first})
             flush()
             pause("before")
-            courier.STORE_SECONDS = 0.5
+            uploader.STORE_SECONDS = 0.5
             job.train({50 - first})
             pause("in the outage")
             until(warned)
-            courier.STORE_SECONDS = 200
+            uploader.STORE_SECONDS = 200
             job.train(10)
         tell(state=job.state())
         """,
@@ -75,7 +75,7 @@ def test_uploads_go_on_without_the_database_and_it_catches_up_when_it_returns(da
 def _without_its_store(trainer, **env):
     process = trainer(
         """
-        courier.STORE_SECONDS = 0.5
+        uploader.STORE_SECONDS = 0.5
         autolog()
         job.train(30)
         flush()

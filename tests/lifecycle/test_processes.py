@@ -5,7 +5,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from mlflow_gradhealth.recording.spool import Spool
+from mlflow_gradhealth.export.spool import Spool
 from tests.faults.support import assert_every_row_once, only_run, runs, spools, stored
 
 START = "writer.FIRST_UPLOAD_SECONDS = 999; autolog()"

@@ -11,7 +11,7 @@ import pytest
 from mlflow import start_run
 
 import mlflow_gradhealth
-from mlflow_gradhealth.recording import writer
+from mlflow_gradhealth.export import writer
 from tests.faults.script import Job
 from tests.faults.support import assert_every_row_once, only_run, runs, spools, stored, until
 

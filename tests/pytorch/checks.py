@@ -50,6 +50,7 @@ class Reference:
         model, self._model = self._model, None
         self.weights = list((model if isinstance(model, dict) else model.state_dict()).values())
         self.random = (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+        self.random += tuple(state.tolist() for state in torch.cuda.get_rng_state_all())
         return self
 
     @property

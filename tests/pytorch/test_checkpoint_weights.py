@@ -247,7 +247,7 @@ def test_a_large_file_is_hashed_off_the_training_thread(monkeypatch):
 
     monkeypatch.setattr(fingerprints, "SMALL", 1000)
     monkeypatch.setattr(fingerprints, "sha256", noted)
-    monkeypatch.setattr("mlflow_gradhealth.recording.checkpoint_files.sha256", noted)
+    monkeypatch.setattr("mlflow_gradhealth.capture.checkpoint_files.sha256", noted)
     model = mlp()
     record(lambda: diverging(model, saving(model, 1, 2), 4))
     assert len(threads) == 2

@@ -90,7 +90,7 @@ def test_batched_gradients(derive):
     assert torch.equal(derive(model, x), expected)
 
 
-@pytest.mark.parametrize("broken", ["readable", "norms", "number", "floating", "digest"])
+@pytest.mark.parametrize("broken", ["readable", "norms", "number", "floating", "picked"])
 def test_a_fault_in_every_hook_that_reads_a_tensor(broken, monkeypatch, caplog):
     def training(reference):
         model, scaler = mlp(), torch.amp.GradScaler("cpu")

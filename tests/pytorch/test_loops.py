@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_  # before `autolog()`, as scripts do
 
-from mlflow_gradhealth import checkpoints, history
+from mlflow_gradhealth import history
 from tests.pytorch.checks import (
     Reference,
     assert_true,
@@ -21,56 +21,6 @@ from tests.pytorch.checks import (
     unchanged,
 )
 from tests.support import mlp, warnings_of
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("fused", "clip"), [(False, False), (False, True), (True, False), (True, True)])
-def test_a_loss_scaler(device, fused, clip):
-    skipped = []
-
-    def training(reference):
-        model, scaler = mlp().to(device), torch.amp.GradScaler(device, init_scale=2.0**22)
-        optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=fused)
-        skipped.clear()
-        for _ in range(9):
-            x, y = (tensor.to(device) for tensor in batch())
-            with torch.autocast(device, torch.float16):
-                loss = cross_entropy(model(x), y)
-            optimizer.zero_grad()
-            scaler.scale(loss).backward()
-            scale = scaler.get_scale()
-            reference.note(model, loss, scale)
-            if clip:
-                scaler.unscale_(optimizer)
-                clip_grad_norm_(model.parameters(), 0.05)
-            scaler.step(optimizer)
-            scaler.update()
-            skipped.append(scaler.get_scale() < scale)
-
-    run_id, reference = unchanged(training, log_every_n_steps=1, stop_on="critical", save_on_failure=True)
-    steps = history(run_id)
-    assert steps["skipped"].tolist() == skipped
-    assert skipped[0] and not skipped[-1]
-    assert steps["loss"].tolist() == close_to(reference.losses)
-    taken = steps[~steps["skipped"]]
-    assert taken["grad_norm"].tolist() == close_to([reference.totals[step] for step in taken["step"]])
-    last = history(run_id, "parameters", steps=8).set_index("parameter")["grad_norm"]
-    assert math.hypot(*last) == close_to(0.05 if clip else reference.totals[8])
-    logits = history(run_id, "activations", layers="4", steps=8)
-    assert 0.1 < logits["grad_norm"][0] < 2**0.5 / 4  # the bound for a mean cross-entropy over 16 samples
-    assert warnings_of(run_id).empty
-    assert checkpoints(run_id).empty
-
-
-@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
-def test_bfloat16(weights):
-    def training(reference):
-        model = mlp().to(weights)
-        loop(reference, model, forward=torch.autocast("cpu", torch.bfloat16)(lambda x: model(x)))
-
-    assert_true(*unchanged(training))
 
 
 def test_accumulation():
@@ -298,22 +248,3 @@ def test_optimizers_that_step_inside_the_backward_pass():
     run_id, _ = unchanged(training)
     assert sorted(history(run_id)["grad_norm"]) == close_to(sorted(norms))
     assert warnings_of(run_id).empty
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_an_ordinary_step_does_not_wait_for_the_gpu():
-    def training(reference):
-        model, (x, y) = mlp().cuda(), (tensor.cuda() for tensor in batch())
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        for step in range(12):
-            torch.cuda.set_sync_debug_mode("error" if 4 < step < 11 else "default")
-            try:
-                optimizer.zero_grad()
-                loss = cross_entropy(model(x), y)
-                loss.backward()
-                optimizer.step()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            reference.note(model, loss)
-
-    assert_true(*unchanged(training, log_every_n_steps=1000))

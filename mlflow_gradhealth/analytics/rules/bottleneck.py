@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from ...records import INPUT, Curve, Event, Role
+from ...records import INPUT, Event, Nonlinearity, Role
 from .. import signs, wording
 from ..findings import WARNING, Finding
 from ..training import Training
@@ -47,7 +47,7 @@ def gradient_bottleneck(t: Training) -> Iterator[Finding]:
 def _choked(t: Training, typical: pd.Series, at_first: pd.Series) -> dict[str, Any]:
     """The matrices whose idle units are due to what follows them, each with the selection, if that was seen."""
     selections = {event.layer: event for event in t.events_of(Event.SELECTION) if (event.value or 0) <= _NARROW}
-    dead = t.activation("dead_fraction")[signs.curved(t, Curve.RELU)].max()
+    dead = t.activation("dead_fraction")[signs.curved(t, Nonlinearity.RELU)].max()
     found = {}
     for name in typical.index[(typical >= _IDLE) & (at_first >= _IDLE_AT_FIRST)]:
         block, hidden = _block(t, t.layer_of(name))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from ...records import Curve
+from ...records import Nonlinearity
 from .. import signs, wording
 from ..findings import CRITICAL, WARNING, Finding, Harm
 from ..training import Training
@@ -129,7 +129,7 @@ def init_too_small(t: Training) -> Iterator[Finding]:
     small = gain[(gain < _SMALL_GAIN) & (gain > 0)]
     if len(small) < 2 or len(small) < len(gain) / 2 or t.resumed or not t.lasted(signs.PATIENCE):
         return
-    rows = t.first_pass[t.first_pass["curve"] != Curve.SOFTMAX]
+    rows = t.first_pass[t.first_pass["curve"] != Nonlinearity.SOFTMAX]
     signal = rows["unit_range"][rows["samples"] > 1] if (rows["samples"] > 1).any() else rows["std"]
     fade = signal.iloc[-1] / signal.iloc[0] if len(signal) > 1 else np.exp(np.log(small).sum())
     if not (fade < _FADED and _slow_to_start(t)):

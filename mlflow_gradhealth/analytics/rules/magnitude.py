@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...records import INPUT, Curve, Event, Role
+from ...records import INPUT, Event, Nonlinearity, Role
 from .. import signs, wording
 from ..findings import WARNING, Finding, Harm
 from ..training import Training
@@ -47,7 +47,7 @@ def vanishing_gradient(t: Training) -> Iterator[Finding]:
     profile = _by_depth(t)
     ratio = _slope(profile)
     if _fade_harms(t, profile, ratio):
-        sigmoids = (t.layers["curve"] == Curve.SIGMOID).sum()
+        sigmoids = (t.layers["curve"] == Nonlinearity.SIGMOID).sum()
         yield Finding(
             WARNING,
             profile.index[0],

@@ -180,7 +180,8 @@ def _in_backward(t: Training, step: int, event: Any) -> tuple[str | None, str]:
         return event.next_layer or event.layer, f"in the backward pass of the operation {event.operation}, {place}"
     rows = t.parameters[t.parameters["step"] == step].set_index("parameter").reindex(t.weights.index)
     rows = rows[rows["grad_state"].isin(["finite", "zero", *NON_FINITE]) & t.weights["depth"].notna()]
-    bad = rows["grad_state"].isin(NON_FINITE)
+    # Clipping spreads a NaN to gradients that were finite.
+    bad = rows["grad_state"].isin(NON_FINITE) & ~np.isfinite(rows["backward_grad_norm"].astype(float))
     if not bad.any():
         return None, "in the backward pass; the layers were not observed at this step"
     layer = rows["layer"][bad].iloc[-1]

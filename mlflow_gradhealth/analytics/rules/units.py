@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from ...records import Curve
+from ...records import Nonlinearity
 from .. import signs, wording
 from ..findings import CRITICAL, WARNING, Finding, Harm
 from ..training import Training
@@ -19,7 +19,7 @@ _MOST_DEAD, _NINE_IN_TEN, _NEARLY_ALL = 0.75, 0.9, 0.97
 _MOST_FLAT, _PINNED = 0.7, 0.99
 _SOME_DEAD, _SOME_FLAT = 0.2, 0.3  # of the model's outputs
 # An output that passes back less of the gradient's norm blocks the loss. A sigmoid passes a quarter at best.
-_BLOCKS_BELOW = {Curve.RELU: 0.6, Curve.TANH: 0.1, Curve.SIGMOID: 0.02}
+_BLOCKS_BELOW = {Nonlinearity.RELU: 0.6, Nonlinearity.TANH: 0.1, Nonlinearity.SIGMOID: 0.02}
 
 
 def _unresponsive(t: Training, severity: str, shares: pd.DataFrame, bad: pd.Series, what: str, advice: str) -> Finding:
@@ -82,16 +82,16 @@ def _dead_limits(t: Training, names: pd.Index) -> pd.Series:
     stalled = signs.struggling(t)
     relu = _MOST_DEAD if stalled else _NINE_IN_TEN if signs.struggling(t, below=0.8) else _NEARLY_ALL
     leaky = _NEARLY_ALL if stalled else math.inf  # they still pass some gradient
-    return pd.Series(relu, names).where((t.layers.loc[names, "curve"] == Curve.RELU).to_numpy(), leaky)
+    return pd.Series(relu, names).where((t.layers.loc[names, "curve"] == Nonlinearity.RELU).to_numpy(), leaky)
 
 
 def _final_relu_blocks(t: Training, dead: float) -> bool:
     """Outputs that should be zero are no loss; those that the loss keeps pushing on are."""
-    if t.layers.at[t.output, "curve"] != Curve.RELU or not t.lasted(signs.PATIENCE) or signs.learnt(t, 0.97):
+    if t.layers.at[t.output, "curve"] != Nonlinearity.RELU or not t.lasted(signs.PATIENCE) or signs.learnt(t, 0.97):
         return False
     if math.isnan(passed := _passed_back(t, t.output)):
         return dead >= _SOME_DEAD and signs.struggling(t, below=0.8)
-    return passed < _BLOCKS_BELOW[Curve.RELU]
+    return passed < _BLOCKS_BELOW[Nonlinearity.RELU]
 
 
 def _starved(t: Training) -> bool:

@@ -2,13 +2,13 @@
 
 import importlib
 
+from ...capture.autologger import Autologger
 from ...errors import warn_once
-from ...recording.session import Session
 
 _BACKENDS = {"tensorflow": "..tensorflow.keras_optimizers", "torch": ".on_torch"}
 
 
-def install(session: Session) -> None:
+def install(autologger: Autologger) -> None:
     import keras
 
     from . import saving, watching
@@ -18,10 +18,10 @@ def install(session: Session) -> None:
     if backend not in _BACKENDS:
         message = f"Keras on {backend} is not recorded. Use the tensorflow or torch backend."
         trainer = next(base for base in keras.Model.__mro__ if "make_train_function" in vars(base))
-        session.hooks.after(trainer, "make_train_function", lambda *_, **__: warn_once(message), "Keras")
-        session.watchers.append(lambda model, _: isinstance(model, keras.Layer))
+        autologger.hooks.after(trainer, "make_train_function", lambda *_, **__: warn_once(message), "Keras")
+        autologger.watchers.append(lambda model: isinstance(model, keras.Layer))
         return
-    loop = loop_of(session)
+    loop = loop_of(autologger)
     watching.install(loop)
     importlib.import_module(_BACKENDS[backend], __name__).install(loop)
     saving.install(loop)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...recording.versions import Contents
+from ...capture.versions import Contents
 from .forward import Arrays
 
 

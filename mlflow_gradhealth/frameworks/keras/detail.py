@@ -1,38 +1,35 @@
-"""The readings of a detail step: digests of parameters and activations, the layout, and events."""
+"""Reads a detail step: digests of parameters and activations, the layout, and events."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
+from ...capture.digest import Digest, sample_limit
+from ...capture.readings import ActivationReading, Detail, LayerInfo, ParameterReading, WeightInfo
 from ...config import Options
-from ...recording.digest import Digest, sample_limit
-from ...recording.readings import ActivationReading, LayerInfo, ParameterReading, WeightInfo
-from ...recording.stream import Stream
 from ...records import INPUT, Role, State
-from . import kinds
+from . import kinds, optimizers
 from .forward import Arrays, Look, Point
 from .layout import Layout, Member
 
 
-class Detail:
-    def __init__(self, layout: Layout, options: Options, holders: Mapping[int, str], decay: Mapping[int, float]):
+class DetailReader:
+    def __init__(self, layout: Layout, options: Options, holders: Mapping[int, str], optimizer: Any) -> None:
         """`holders` has `this` or `other` for each variable that an optimizer is known to hold."""
         self._layout, self._options, self._holders = layout, options, holders
         self._limit = sample_limit(len(layout.members))
-        self._weights = [_info(m, holders.get(key, "none"), decay.get(key)) for key, m in layout.members.items()]
-        self._layers: list[LayerInfo] = []
-        self._events: list[dict[str, Any]] = []
-        self._unseen: list[str] = []
-        self._ordered = False  # the order of the layers was seen
+        members = {key: member for key, member in layout.members.items() if member.variable is not None}
+        held = {key: member.variable for key, member in members.items() if holders.get(key) == "this"}
+        decay = optimizers.weight_decay(optimizer, held)
+        weights = [_info(member, holders.get(key, "none"), decay.get(key)) for key, member in members.items()]
+        self.detail = Detail(weights, optimizers.settings(optimizer))
         self.parameters: dict[int, ParameterReading] = {}
-        self.activations: list[ActivationReading] = []
 
     def wanted(self, include_frozen: bool) -> dict[int, Any]:
         """The variables that get a row."""
         return {
             key: member.variable
             for key, member in self._layout.members.items()
-            if self._options.wants(member.layer) and self._holders.get(key) != "other"
+            if member.variable is not None and self._options.wants(member.layer) and self._holders.get(key) != "other"
             if include_frozen or member.variable.trainable or key in self._holders
         }
 
@@ -43,24 +40,22 @@ class Detail:
             # Nobody asked for the gradient of a trainable variable that the step leaves out.
             grad = State.UNAVAILABLE if member.variable.trainable else State.FROZEN
             self.parameters[key] = ParameterReading(member.name, member.layer, weight, grad)
+        self.detail.parameters = list(self.parameters.values())
 
-    def read_gradients(self, arrays: Arrays, gradients: Mapping[int, Any]) -> None:
+    def read_gradients(self, arrays: Arrays, gradients: Mapping[int, Any], lr: float | None) -> None:
         for key, value in gradients.items():
             if reading := self.parameters.get(key):
-                axis = self._layout.members[key].unit_axis
+                axis, reading.lr = self._layout.members[key].unit_axis, lr
                 reading.grad = State.NONE if value is None else arrays.digest(value, axis, self._limit)
 
     def read_updates(self, arrays: Arrays) -> None:
-        moving = {k: r for k, r in self.parameters.items() if isinstance(r.weight, Digest) and r.grad != State.FROZEN}
+        moving = {
+            k: r for k, r in self.parameters.items() if isinstance(r.weight, Digest) and r.grad is not State.FROZEN
+        }
+        moving = {key: reading for key, reading in moving.items() if self._layout.members[key].variable is not None}
         values = arrays.read([self._layout.members[key].variable for key in moving])
         for reading, value in zip(moving.values(), values, strict=True):
             reading.after = arrays.sample(value, self._limit)
-
-    def moved(self) -> bool:
-        return any(
-            r.after is not None and isinstance(r.weight, Digest) and (r.after != r.weight.sample).any()
-            for r in self.parameters.values()
-        )
 
     def read_layers(self, look: Look | None) -> None:
         layout, look = self._layout, look or Look(opaque=True)
@@ -72,9 +67,9 @@ class Detail:
                 best[info.layer] = (info, point)
         for name, (info, point) in best.items():
             if point.output or not point.part:
-                self._layers.append(replace(info, ran=True))
+                self.detail.layers.append(info._replace(ran=True))
             if point.output and name not in foreign:
-                self.activations.append(ActivationReading(name, point.output, info.curve, point.grad))
+                self.detail.activations.append(ActivationReading(name, point.output, info.curve, point.grad))
         reached = {r.layer for r in self.parameters.values() if isinstance(r.grad, Digest)}
         idle = {info.layer: info for info in layout.layers.values() if info.layer not in best}
         for member in layout.members.values():
@@ -82,9 +77,9 @@ class Detail:
                 idle[member.layer] = LayerInfo(member.layer, "Variable")
         for name, info in idle.items():
             unknown = look.opaque or not best or info.kind == "Variable"
-            self._layers.append(replace(info, ran=True if name in reached else None if unknown else False))
-        self._ordered = bool(best)
-        self._unseen = look.unseen if self._options.log_activations else []
+            self.detail.layers.append(info._replace(ran=True if name in reached else None if unknown else False))
+        self.detail.batch_size = look.batch_size
+        self.detail.unseen = look.unseen if self._options.log_activations else []
         self._place_events(look)
 
     def _info(self, point: Point) -> LayerInfo | None:
@@ -109,15 +104,8 @@ class Detail:
             following = next((info.layer for info in after if info), None)
             event = {name: getattr(sighting, name) for name in ("kind", "operation", "value", "text")}
             event |= {"layer": layer, "next_layer": following}
-            if event not in self._events:
-                self._events.append(event)
-
-    def tell(self, stream: Stream, step: int, first: bool) -> None:
-        stream.describe(step, self._layers if first or self._ordered else [], self._weights)
-        for event in self._events:
-            stream.note(step, **event)
-        for what in self._unseen:
-            stream.unseen(what)
+            if event not in self.detail.events:
+                self.detail.events.append(event)
 
 
 def _info(member: Member, holder: str, decay: float | None) -> WeightInfo:

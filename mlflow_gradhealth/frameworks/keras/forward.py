@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ...recording.digest import ACTIVATION_SAMPLE, Digest
-from ...records import INPUT, Curve, Event, Role, State
+from ...capture.digest import ACTIVATION_SAMPLE, Digest
+from ...records import INPUT, Event, Nonlinearity, Role, State
 from . import kinds
 
 LOGITS = "logits"
@@ -58,7 +58,7 @@ class Point:
     number: int
     tensor: Any = None
     part: str = ""  # `INPUT`, `LOGITS`, or an activation function that follows a bare variable
-    curve: Curve | None = None
+    curve: Nonlinearity | None = None
     unit_axis: int = -1
     output: Digest | None = None
     grad: float | State = State.UNAVAILABLE
@@ -90,6 +90,7 @@ class Look:
     groups: list[Group] = field(default_factory=list)
     sightings: list[Sighting] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
+    batch_size: int | None = None
     opaque: bool = False  # it called a compiled function, so layers may have run unseen
 
     def digested(self, arrays: Arrays, values: Sequence[Any]) -> "Look":
@@ -98,7 +99,9 @@ class Look:
         for point, value in zip(self.points, values, strict=True):
             found = None if value is None else arrays.digest(value, point.unit_axis, ACTIVATION_SAMPLE)
             points.append(replace(point, tensor=None, output=found if isinstance(found, Digest) else None))
-        return replace(self, points=points, sightings=list(self.sightings), unseen=list(self.unseen))
+        sizes = (int(value.shape[0]) for value in values if value is not None and len(value.shape))
+        lists = {"sightings": list(self.sightings), "unseen": list(self.unseen)}
+        return replace(self, points=points, batch_size=next(sizes, None), **lists)  # type: ignore[arg-type]
 
 
 def entries(value: Any) -> int:

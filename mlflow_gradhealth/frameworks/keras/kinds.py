@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from ...records import Curve, Role
+from ...records import Nonlinearity, Role
 
 _ROLES = {
     Role.DENSE: {"Dense", "EinsumDense"},
@@ -16,13 +16,18 @@ _ROLES = {
 }
 _LEAKY = ("leaky_relu", "elu", "selu", "celu", "gelu", "silu", "swish", "mish", "hard_silu", "hard_swish")
 _CURVE_OF_FUNCTION = {
-    **dict.fromkeys(_LEAKY, Curve.LEAKY),
-    **dict.fromkeys(("relu", "relu6"), Curve.RELU),
-    **dict.fromkeys(("softmax", "softmax_v2"), Curve.SOFTMAX),
-    "tanh": Curve.TANH,
-    "sigmoid": Curve.SIGMOID,
+    **dict.fromkeys(_LEAKY, Nonlinearity.LEAKY),
+    **dict.fromkeys(("relu", "relu6"), Nonlinearity.RELU),
+    **dict.fromkeys(("softmax", "softmax_v2"), Nonlinearity.SOFTMAX),
+    "tanh": Nonlinearity.TANH,
+    "sigmoid": Nonlinearity.SIGMOID,
 }
-_CURVE_OF_CLASS = {"LeakyReLU": Curve.LEAKY, "PReLU": Curve.LEAKY, "ELU": Curve.LEAKY, "Softmax": Curve.SOFTMAX}
+_CURVE_OF_CLASS = {
+    "LeakyReLU": Nonlinearity.LEAKY,
+    "PReLU": Nonlinearity.LEAKY,
+    "ELU": Nonlinearity.LEAKY,
+    "Softmax": Nonlinearity.SOFTMAX,
+}
 
 
 @lru_cache(maxsize=512)
@@ -58,11 +63,11 @@ def is_whole(layer: Any) -> bool:
     return is_a(layer, "TimeDistributed") or role(layer) != Role.OTHER or not children(layer)
 
 
-def curve(layer: Any) -> Curve | None:
+def curve(layer: Any) -> Nonlinearity | None:
     if is_a(layer, "TimeDistributed"):
         return curve(layer.layer)
     if is_a(layer, "ReLU"):
-        return Curve.LEAKY if layer.negative_slope else Curve.RELU
+        return Nonlinearity.LEAKY if layer.negative_slope else Nonlinearity.RELU
     if found := next((found for name, found in _CURVE_OF_CLASS.items() if is_a(layer, name)), None):
         return found
     if _named_role(layer) in (Role.DENSE, Role.CONV) or is_a(layer, "Activation") or is_a(layer, "SimpleRNN"):
@@ -106,3 +111,8 @@ def fan_in(layer: Any, variable: Any) -> int | None:
     if is_a(layer, "BaseDepthwiseConv") or (layer is not None and variable.name == "depthwise_kernel"):
         return math.prod(sizes[:-2])
     return math.prod(sizes) // sizes[weight_unit_axis(layer, variable)]
+
+
+def dropout(layer: Any) -> float | None:
+    rate = getattr(layer, "rate" if "Dropout" in type(layer).__name__ else "dropout", None)
+    return float(rate) if isinstance(rate, (int, float)) else None

@@ -1,4 +1,4 @@
-"""The names of what one optimizer trains. Layers are held weakly, so no model is kept alive."""
+"""The names of what one optimizer trains. Layers and variables are held weakly, so no model is kept alive."""
 
 import re
 import sys
@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...recording.readings import LayerInfo
-from ..instances import Instances
+from ...capture.readings import LayerInfo
+from ..instances import Instances, script_name
 from . import kinds
 from .forward import Group, Look
 
@@ -20,24 +20,33 @@ class Member:
 
     name: str
     layer: str
-    variable: Any
+    reference: Callable[[], Any]
     unit_axis: int
     fan_in: int | None
     registered: bool = True
 
+    @property
+    def variable(self) -> Any:
+        """None once the script has let go of it."""
+        return self.reference()
+
 
 class Layout:
-    def __init__(self, watched: Callable[[], list[Any]], models: Instances) -> None:
+    def __init__(self, models: Instances) -> None:
         self.name, self.identity = "variables", id(self)
         self.members: dict[int, Member] = {}  # by the variable's key
         self.layers: dict[int, LayerInfo] = {}  # by `Point.owner`
         self._roots: list[weakref.ref[Any]] = []
-        self._watched, self._models = watched, models
+        self._models = models
+        self.in_script: str | None = None  # its name there, if it has another model of its class
         self._names: set[str] = set()
         self._layer_names: set[str] = set()
 
     def roots(self) -> list[Any]:
         return [root for reference in self._roots if (root := reference()) is not None]
+
+    def present(self) -> list[Member]:
+        return [member for member in self.members.values() if member.variable is not None]
 
     def has_root(self, owner: int) -> bool:
         return any(id(root) == owner for root in self.roots())
@@ -48,7 +57,7 @@ class Layout:
         if not unknown:
             return
         called = [root for reference in (look.roots if look else ()) if (root := reference()) is not None]
-        named = self._watched()
+        named = self._models.watched()
         roots = _owners([*self.roots(), *(m for m in named if kinds.is_a(m, "Layer")), *called], unknown)
         modules = [model for model in named if not kinds.is_a(model, "Layer")]
         missing = unknown.keys() - {key for root in roots for key in _keys(root)}
@@ -68,6 +77,12 @@ class Layout:
     def _add_roots(self, roots: list[Any], weightless: list[Any]) -> None:
         if roots and not self._roots:
             self.name, self.identity = "+".join(dict.fromkeys(type(r).__name__ for r in roots[:3])), id(roots[0])
+            models = [other for other in self._models.of(_kind("keras", "Model")) if "_layers" in vars(other)]
+            if any(
+                type(other) is type(roots[0]) and other.built and _keys(other).isdisjoint(_keys(roots[0]))
+                for other in models
+            ):
+                self.in_script = script_name(roots[0])
         alone = len(roots) == 1 and (not self._roots or self.has_root(id(roots[0])))
         for root in (*roots, *(weightless if roots else ())):
             if not self.has_root(id(root)):
@@ -78,7 +93,10 @@ class Layout:
         whole = kinds.is_whole(layer)
         if path and (whole or layer._trainable_variables) and id(layer) not in self.layers:
             name = _unique(path, self._layer_names)
-            self.layers[id(layer)] = LayerInfo(name, type(layer).__name__, kinds.role(layer), kinds.curve(layer))
+            kind = type(layer).__name__
+            self.layers[id(layer)] = LayerInfo(
+                name, kind, kinds.role(layer), kinds.curve(layer), None, kinds.dropout(layer)
+            )
         for holder in layer._flatten_layers() if whole else [layer]:
             # Frozen weights stay in this list; moving averages and seeds were never in it.
             for variable in holder._trainable_variables:
@@ -86,7 +104,7 @@ class Layout:
                     home = self.layers[id(layer)].layer if path else variable.name
                     axis, fan_in = kinds.weight_unit_axis(holder, variable), kinds.fan_in(holder, variable)
                     name = _unique(variable.path, self._names)
-                    self.members[kinds.key(variable)] = Member(name, home, variable, axis, fan_in)
+                    self.members[kinds.key(variable)] = Member(name, home, weakref.ref(variable), axis, fan_in)
         for child in () if whole else kinds.children(layer):
             self._add_layer(child, f"{path}/{child.name}" if path else child.name)
 
@@ -112,7 +130,9 @@ class Layout:
         tables = {group.keys[0] for group in groups if group.role == "embedding"}
         for key, variable in loose.items():
             axis, fan_in = (0, None) if key in tables else (-1, kinds.fan_in(None, variable))
-            self.members[key] = Member(names[key], homes[key], variable, axis, fan_in, registered or key in paths)
+            self.members[key] = Member(
+                names[key], homes[key], weakref.ref(variable), axis, fan_in, registered or key in paths
+            )
 
 
 def _bare(variables: dict[int, Any], keys: set[int]) -> list[int]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ...recording import restores
-from ...recording.restores import SAMPLE_LIMIT, Sample
-from ...recording.session import Session
+from ...capture import restores
+from ...capture.autologger import Autologger
+from ...capture.restores import SAMPLE_LIMIT, Sample
 from . import checksums, kinds
 from .forward import Arrays
 from .layout import Member
@@ -28,8 +28,8 @@ class _Load:
 
 
 class Loads:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, autologger: Autologger) -> None:
+        self._autologger = autologger
         self._recent: deque[_Load] = deque(maxlen=8)
         self._numbers = itertools.count()
         self._called: dict[int, tuple[weakref.ref[Any], int]] = {}  # models, and the loads before their last call
@@ -45,7 +45,7 @@ class Loads:
                 called.pop(key, None)
                 used.add(load)
 
-            called[key] = (weakref.ref(model, dropped), self._session.checkpoints.loads)
+            called[key] = (weakref.ref(model, dropped), self._autologger.checkpoints.loads)
 
     def loaded(
         self,
@@ -57,7 +57,7 @@ class Loads:
         into: Any = None,
         shard: bool = False,
     ) -> None:
-        checkpoints = self._session.checkpoints
+        checkpoints = self._autologger.checkpoints
         samples = {f"tensor{next(self._numbers)}": _sample(arrays, value) for value in values if _size(value)}
         if samples:
             self._recent.append(_Load(samples, None if into is None else set(map(kinds.key, into.weights))))

@@ -1,19 +1,19 @@
-"""What the Keras and TensorFlow hooks of one session share: its trainees, and backward passes yet to be applied."""
+"""What the Keras and TensorFlow hooks of one autologger share: its recorders, and backward passes yet to be applied."""
 
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...capture.autologger import Autologger
+from ...capture.readings import Numbers
 from ...errors import guarded
-from ...recording.session import Session
 from ..instances import Instances
-from . import kinds, optimizers
 from .forward import Arrays, Look, Trail
 from .loads import Loads
-from .trainee import Numbers, Trainee
+from .recorder import Recorder
 
 _WAITING_PASSES = 4096
 
@@ -25,11 +25,12 @@ class Pass:
     waiting: set[int]  # keys of the variables whose gradients have not been applied
     numbers: Numbers
     look: Look | None
+    gradients: set[int]  # TensorFlow's ids of the tensors that it gave, where they are known
 
 
 @dataclass
 class _Unstepped:
-    trainee: Trainee
+    recorder: Recorder
     finish: list[Callable[[], object]] = field(default_factory=list)  # its last step, which may yet move weights
 
 
@@ -42,109 +43,105 @@ class _PerThread(threading.local):
 class Loop:
     arrays: Arrays  # of Keras's backend
 
-    def __init__(self, session: Session) -> None:
-        self.session, self.loads = session, Loads(session)
-        self._watched: list[weakref.ref[Any]] = []
+    def __init__(self, autologger: Autologger) -> None:
+        self.autologger, self.loads = autologger, Loads(autologger)
         self.models = Instances()  # Keras layers and `tf.Module`s
         self._forget()
-        session.on_flush.append(self._hand_over)
-        session.on_fork.append(self._forget)
+        autologger.on_flush.append(self._hand_over)
+        autologger.on_fork.append(self._forget)
 
     def _forget(self) -> None:
         self.thread = _PerThread()
-        self._trainees: weakref.WeakValueDictionary[int, Trainee] = weakref.WeakValueDictionary()  # by optimizer
-        self._kept: dict[int, Trainee] = {}  # while the optimizer lives
+        self._recorders: weakref.WeakValueDictionary[int, Recorder] = weakref.WeakValueDictionary()  # by optimizer
+        self._kept: dict[int, Recorder] = {}  # while the optimizer lives
         self._unstepped: dict[frozenset[int], _Unstepped] = {}
         self._passes: deque[Pass] = deque(maxlen=_WAITING_PASSES)
-        self.recent: deque[weakref.ref[Trainee]] = deque(maxlen=4)  # those that stepped last
+        self.recent: deque[weakref.ref[Recorder]] = deque(maxlen=4)  # those that stepped last
 
     def met(self, _: Any, model: Any, /, *args: Any, **kwargs: Any) -> None:
         self.models.add(model)
 
-    def watch(self, model: object) -> bool:
-        self._watched = [weakref.ref(other) for other in (model, *self.watched())]
-        return True
+    def _new(self, optimizer: Any) -> Recorder:
+        recorders = self._recorders
+        return Recorder(
+            self.autologger, optimizer, self.models, self.loads, lambda: [r.held for r in list(recorders.values())]
+        )
 
-    def watched(self) -> list[Any]:
-        return [model for reference in self._watched if (model := reference()) is not None]
-
-    def trainee(self, optimizer: Any, keys: Collection[int] = (), keep: bool = True) -> Trainee:
-        """`keys` are variables that it is known to train. Without `keep`, the caller keeps the trainee alive."""
-        trainee = self._trainees.get(id(optimizer))
-        if trainee is None:
-            trainee = self._trainees[id(optimizer)] = Trainee(self, optimizer)
+    def recorder(self, optimizer: Any, keys: Collection[int] = (), keep: bool = True) -> Recorder:
+        """`keys` are variables that it is known to train. Without `keep`, the caller keeps the recorder alive."""
+        recorder = self._recorders.get(id(optimizer))
+        if recorder is None:
+            recorder = self._recorders[id(optimizer)] = self._new(optimizer)
             if keep:
-                self._kept[id(optimizer)] = trainee
+                self._kept[id(optimizer)] = recorder
                 weakref.finalize(optimizer, self._retire, id(optimizer)).atexit = False
-            if kinds.is_a(optimizer, "BaseOptimizer"):
-                reference = trainee.optimizer
-                trainee.count = lambda: optimizers.updates_done(reference())
-        trainee.held.update(keys)
+        recorder.held.update(keys)
         for group in [group for group in self._unstepped if not group.isdisjoint(keys)]:
             entry = self._unstepped.pop(group)
-            if entry.trainee.certain:
+            if entry.recorder.certain:
                 _close(entry)
-        return trainee
+        return recorder
 
     def _retire(self, key: int) -> None:
-        self._trainees.pop(key, None)
-        if trainee := self._kept.pop(key, None):
-            guarded(trainee.hand_over)()
+        self._recorders.pop(key, None)
+        self._kept.pop(key, None)
 
-    def owner(self, keys: Collection[int]) -> Trainee | None:
-        """The newest trainee with an optimizer for any of these variables."""
-        return next((t for t in reversed(list(self._trainees.values())) if not t.held.isdisjoint(keys)), None)
+    def owner(self, keys: Collection[int]) -> Recorder | None:
+        """The newest recorder with an optimizer for any of these variables."""
+        return next((t for t in reversed(list(self._recorders.values())) if not t.held.isdisjoint(keys)), None)
 
-    def held_elsewhere(self, trainee: Trainee) -> set[int]:
-        """Variables of the optimizers that take turns with this one; one that it replaced does not count."""
-        others = [other for other in list(self._trainees.values()) if other is not trainee]
-        return {key for other in others if other.held.isdisjoint(trainee.held) for key in other.held}
-
-    def unstepped(self, keys: Collection[int]) -> Trainee:
-        """The trainee for backward passes that no optimizer follows. Any update by hand has happened by now."""
-        if (entry := self._unstepped.get(frozenset(keys))) is None:
-            entry = self._unstepped[frozenset(keys)] = _Unstepped(Trainee(self, None))
+    def unstepped(self, keys: Collection[int]) -> Recorder:
+        """The recorder for backward passes that no optimizer follows. Any update by hand has happened by now."""
+        entry = self._unstepped.get(frozenset(keys))
+        if entry and len(entry.recorder.layout.present()) < len(entry.recorder.layout.members):
+            _close(entry)  # its variables are gone, and new ones have their ids
+            entry.recorder.commit()
+            entry = None
+        if entry is None:
+            entry = self._unstepped[frozenset(keys)] = _Unstepped(self._new(None))
         _close(entry)
-        if entry.trainee.certain:
+        if entry.recorder.certain:
             self._passes = deque((p for p in self._passes if p.waiting.isdisjoint(keys)), _WAITING_PASSES)
-        return entry.trainee
+        return entry.recorder
 
     def finish_later(self, keys: Collection[int], finish: Callable[[], object]) -> None:
         self._unstepped[frozenset(keys)].finish.append(finish)
 
-    def add_pass(self, keys: Collection[int], numbers: Numbers, look: Look | None) -> None:
-        self._passes.append(Pass(set(keys), numbers, look))
+    def add_pass(
+        self, keys: Collection[int], numbers: Numbers, look: Look | None, gradients: Iterable[Any] = ()
+    ) -> None:
+        self._passes.append(Pass(set(keys), numbers, look, set(gradients)))
 
     def waiting_look(self, keys: Sequence[int]) -> Look | None:
         return next((one.look for one in self._passes if one.look and not one.waiting.isdisjoint(keys)), None)
 
-    def take_passes(self, keys: Sequence[int], into: Numbers) -> Look | None:
+    def take_passes(self, keys: Sequence[int], into: Numbers, gradients: Collection[Any] = ()) -> Look | None:
         """Add the passes that gave these variables their gradients to a step, and give the fullest look at one."""
         looks = []
+        # If the optimizer is given the very tensors of one pass, the others served something else.
+        sole = next((one for one in self._passes if gradients and one.gradients.issuperset(gradients)), None)
         for waiting in list(self._passes):
             if not waiting.waiting.isdisjoint(keys):
                 waiting.waiting.difference_update(keys)
-                into.absorb(waiting.numbers)
-                into.before_clipping = waiting.numbers.before_clipping if into.passes == 1 else None
-                looks += [waiting.look] if waiting.look else []
+                if sole in (None, waiting):
+                    into.absorb(waiting.numbers)
+                    into.before_clipping = waiting.numbers.before_clipping if into.passes == 1 else None
+                    looks += [waiting.look] if waiting.look else []
                 if not waiting.waiting:
                     self._passes.remove(waiting)
         return max(looks, key=lambda look: len(look.sightings), default=None)
 
     @guarded
-    def stepped(self, trainee: Trainee) -> None:
+    def stepped(self, recorder: Recorder) -> None:
         """On the training thread, after an update. It raises `TrainingStopped` if the user asked for that."""
-        self.recent.append(weakref.ref(trainee))
-        if trainee.stream:
-            trainee.stream.recording.between_steps()
+        self.recent.append(weakref.ref(recorder))
+        recorder.between_steps()
 
     def _hand_over(self) -> None:
-        for trainee in list(self._trainees.values()):
-            trainee.hand_over()
         for entry in list(self._unstepped.values()):
             _close(entry)
-            entry.trainee.commit()
-        if self.session.existing() is None:  # the run is ending: let go of its variables
+            entry.recorder.commit()
+        if self.autologger.active_run() is None:  # the run is ending: let go of its variables
             self._unstepped.clear()
             self._passes.clear()
 
@@ -154,12 +151,12 @@ def _close(entry: _Unstepped) -> None:
         guarded(entry.finish.pop())()
 
 
-_loops: weakref.WeakKeyDictionary[Session, weakref.ref[Loop]] = weakref.WeakKeyDictionary()
+_loops: weakref.WeakKeyDictionary[Autologger, weakref.ref[Loop]] = weakref.WeakKeyDictionary()
 
 
-def loop_of(session: Session) -> Loop:
-    loop = _loops[session]() if session in _loops else None
+def loop_of(autologger: Autologger) -> Loop:
+    loop = _loops[autologger]() if autologger in _loops else None
     if loop is None:
-        loop = Loop(session)  # the session's own lists keep it alive
-        _loops[session] = weakref.ref(loop)
+        loop = Loop(autologger)  # the autologger's own lists keep it alive
+        _loops[autologger] = weakref.ref(loop)
     return loop

@@ -13,15 +13,16 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.optimizers.loss_scale_optimizer import LossScaleOptimizer
 from keras.src.trainers.trainer import BaseTrainer
 
+from ...capture.digest import Digest
+from ...capture.readings import Numbers
 from ...errors import guarded, warn_once
 from ...hooks import Around
-from ...recording.digest import Digest
 from ...records import State
-from ..pytorch import tensors
+from ..pytorch import reduction, tensors
 from . import forward, kinds, optimizers
 from .forward import Look, Trail
 from .loop import Loop
-from .trainee import Numbers, Step, Trainee
+from .recorder import OpenStep, Recorder
 
 _FEATURE = "Recording Keras on PyTorch"
 
@@ -34,7 +35,7 @@ class TorchArrays:
         return np.asarray((value.float() if value.dtype == torch.bfloat16 else value).to("cpu", copy=True).numpy())
 
     def digest(self, value: Any, unit_axis: int, limit: int) -> Digest | State:
-        return tensors.digest(value, unit_axis, limit)
+        return reduction.digest(value, unit_axis, limit)
 
     def sample(self, value: Any, limit: int) -> np.ndarray:
         return tensors.sample(value, limit)
@@ -49,13 +50,13 @@ class _PerThread(threading.local):
     loss: Any = None
     lr: Any = None
     applying = False
-    stepped: tuple[Trainee, ...] = ()
+    stepped: tuple[Recorder, ...] = ()
 
 
 class OnTorch:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._thread = loop, _PerThread()
-        hooks = loop.session.hooks
+        hooks = loop.autologger.hooks
         hooks.after(Trainer, "make_train_function", self._made, _FEATURE)
         for name in ("compute_loss", "_compute_loss"):
             hooks.after(BaseTrainer, name, self._lost, _FEATURE)
@@ -68,7 +69,7 @@ class OnTorch:
             warn_once("Keras on PyTorch is not recorded with jit_compile=True.")
             return
         function = getattr(model.train_function, "unrecorded", model.train_function)
-        train_function: Any = self._loop.session.hooks.around(function, self._train)
+        train_function: Any = self._loop.autologger.hooks.around(function, self._train)
         train_function.unrecorded, model.train_function = function, train_function
 
     def _train(self, *args: Any, **kwargs: Any) -> Around:
@@ -76,13 +77,13 @@ class OnTorch:
         thread.trail = trail = Trail(shared.depth)
         shared.trails.append(trail)
         try:
-            with self._loop.session.claim():
+            with self._loop.autologger.claim():
                 yield None
         finally:
             shared.trails.remove(trail)
             stepped, thread.stepped, thread.trail, thread.loss = thread.stepped, (), None, None
-        for trainee in stepped:
-            self._loop.stepped(trainee)
+        for recorder in stepped:
+            self._loop.stepped(recorder)
 
     def _lost(self, loss: Any, *args: Any, **kwargs: Any) -> None:
         if self._thread.trail and isinstance(loss, torch.Tensor):
@@ -111,27 +112,29 @@ class OnTorch:
         if len(grads) != len(variables) or thread.trail is None:
             return None
         keys = [kinds.key(variable) for variable in variables]
-        trainee = self._loop.trainee(optimizer, keys)
+        recorder = self._loop.recorder(optimizer, keys)
         with torch.no_grad():
             grads, numbers = _measure(optimizer, grads, variables)
         inputs, outputs = forward.edges(thread.trail, _usable)
-        numbers.loss = None if thread.loss is None else float(tensors.total(thread.loss))
+        numbers.loss = None if thread.loss is None else float(thread.loss.sum())
         numbers.input_non_finite, numbers.output_non_finite = _non_finite(inputs), _non_finite(outputs)
-        look = forward.look_at(thread.trail, _usable) if numbers.broken or trainee.plan().detail else None
+        look = forward.look_at(thread.trail, _usable) if numbers.broken or recorder.plan().detail else None
         thread.trail.calls.clear()
-        step = trainee.begin(arrays, variables, keys, look, broken=numbers.broken)
+        step = recorder.begin(arrays, variables, keys, look, broken=numbers.broken)
         if step and step.detail:
             grads = [grad if grad is None else grad.clone() for grad in grads]
-            wanted = self._loop.session.options.log_activations
+            wanted = self._loop.autologger.options.log_activations
             look = look and look.digested(arrays, [point.tensor if wanted else None for point in look.points])
-        return (trainee, step, numbers, grads, look) if step else None
+        return (recorder, step, numbers, grads, look) if step else None
 
     @guarded
-    def _finish(self, trainee: Trainee, step: Step, numbers: Numbers, grads: list[Any], look: Look | None) -> None:
+    def _finish(
+        self, recorder: Recorder, step: OpenStep, numbers: Numbers, grads: list[Any], look: Look | None
+    ) -> None:
         rate = self._thread.lr
         numbers.lr = None if rate is None else float(kinds.raw(rate))
-        trainee.finish(step, numbers, lambda: grads, look)
-        self._thread.stepped += (trainee,)
+        recorder.end(step, numbers, lambda: grads, look)
+        self._thread.stepped += (recorder,)
 
 
 def _measure(optimizer: Any, grads: list[Any], variables: list[Any]) -> tuple[list[Any], Numbers]:
@@ -144,19 +147,19 @@ def _measure(optimizer: Any, grads: list[Any], variables: list[Any]) -> tuple[li
         grads = [
             g if g is None else (g + (0 if s is None else s.value)) / count for g, s in zip(grads, sums, strict=True)
         ]
-        numbers.updates = (int(optimizers.inner(optimizer)._iterations.numpy()) + 1) % count == 0
+        numbers.accumulating = (int(optimizers.inner(optimizer)._iterations.numpy()) + 1) % count != 0
     present = [grad for grad in grads if grad is not None]
-    norms = iter(tensors.norms(present))
-    numbers.norms = [None if grad is None else float(next(norms)) for grad in grads]
+    norms = iter(tensors.norms(present).tolist() if present else ())
+    numbers.norms = [None if grad is None else next(norms) for grad in grads]
     numbers.skipped = optimizers.scales_loss(optimizer) and numbers.broken
     numbers.after_clipping = optimizers.clipped_norm(optimizer, numbers.norms)
-    if limit := optimizers.inner(optimizer).clipvalue:
-        numbers.after_clipping = math.hypot(*map(float, tensors.norms([g.clamp(-limit, limit) for g in present])))
+    if present and (limit := optimizers.inner(optimizer).clipvalue):
+        numbers.after_clipping = math.hypot(*tensors.norms([g.clamp(-limit, limit) for g in present]).tolist())
     return grads, numbers
 
 
 def _non_finite(values: list[Any]) -> bool | None:
-    return not math.isfinite(sum(float(tensors.total(value)) for value in values)) if values else None
+    return not math.isfinite(sum(tensors.norms(values).tolist())) if values else None
 
 
 def install(loop: Loop) -> None:

@@ -51,6 +51,13 @@ def clipped_norm(optimizer: Any, norms: Sequence[float | None]) -> float | None:
     return None
 
 
+def settings(optimizer: Any) -> dict[str, object]:
+    """Its plain public attributes, which is where Keras keeps them. A v1 optimizer puts an underscore first."""
+    v1 = not kinds.is_a(optimizer := inner(optimizer), "BaseOptimizer")
+    found = {name.lstrip("_") if v1 else name: value for name, value in getattr(optimizer, "__dict__", {}).items()}
+    return {name: v for name, v in found.items() if isinstance(v, (int, float)) and name[0] != "_" and name != "built"}
+
+
 def weight_decay(optimizer: Any, variables: Mapping[int, Any]) -> dict[int, float]:
     optimizer = inner(optimizer)
     if not kinds.is_a(optimizer, "BaseOptimizer"):

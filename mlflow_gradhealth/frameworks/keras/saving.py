@@ -15,12 +15,12 @@ _FEATURE = "Noticing Keras checkpoints"
 
 
 def install(loop: Loop) -> None:
-    hooks = loop.session.hooks
+    hooks = loop.autologger.hooks
 
     def saved(_: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         if (found := _files(filepath)) and getattr(model, "weights", None):
             contents = checksums.contents(loop.arrays, model.weights)
-            loop.session.checkpoints.saved(*found, contents=contents, shard=_is_sharded(found[1]))
+            loop.autologger.checkpoints.saved(*found, contents=contents, shard=_is_sharded(found[1]))
 
     def loaded(model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         if (found := _files(filepath)) and kinds.is_a(model, "Layer"):
@@ -37,7 +37,7 @@ def install(loop: Loop) -> None:
         loaded(model, group.file.filename)
 
     # `EarlyStopping` keeps the best weights so.
-    hooks.after(keras.Layer, "get_weights", lambda *_: loop.session.checkpoints.copied(), _FEATURE)
+    hooks.after(keras.Layer, "get_weights", lambda *_: loop.autologger.checkpoints.copied(), _FEATURE)
     hooks.after(saving_lib, "save_model", saved, _FEATURE)
     hooks.after(saving_lib, "save_weights_only", saved, _FEATURE)
     hooks.after(legacy_h5_format, "save_model_to_hdf5", saved, _FEATURE)

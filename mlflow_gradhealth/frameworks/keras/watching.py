@@ -29,7 +29,7 @@ def install(loop: Loop) -> None:
     # A model whose layers are called one by one is known by its being built, or asked for its weights.
     # Not `__init__`, whose signature Keras reads.
     for name in ("_initialize_tracker", "weights", "variables"):
-        loop.session.hooks.after(keras.Layer, name, loop.met, "Finding Keras models")
+        loop.autologger.hooks.after(keras.Layer, name, loop.met, "Finding Keras models")
 
-    loop.session.hooks.wrap(keras.Layer, "__call__", call, "Recording the activations of Keras layers")
-    loop.session.watchers.append(lambda model, _: isinstance(model, keras.Layer) and loop.watch(model))
+    loop.autologger.hooks.wrap(keras.Layer, "__call__", call, "Recording the activations of Keras layers")
+    loop.autologger.watchers.append(lambda model: isinstance(model, keras.Layer) and loop.models.watch(model))

@@ -2,12 +2,12 @@
 
 import torch
 
+from ...capture.autologger import Autologger
 from ...errors import warn_once
-from ...recording.session import Session
 from . import internals
 
 
-def install(session: Session) -> None:
+def install(autologger: Autologger) -> None:
     if internals.missing:
         warn_once(f"PyTorch training is not recorded: version {torch.__version__} has no {internals.missing[0]}.")
         return
@@ -16,10 +16,10 @@ def install(session: Session) -> None:
     from .job import Job
     from .loop import Loop
 
-    forward, job = ForwardWatch(session), Job(session)
-    loop = Loop(session, forward, job)
-    compiling.install(session.hooks, forward)
-    adjustments.install(session.hooks, loop)
-    saves = saving.Saving(session, forward, job)
+    forward, job = ForwardWatch(autologger), Job(autologger)
+    loop = Loop(autologger, forward, job)
+    compiling.install(autologger.hooks, forward)
+    adjustments.install(autologger.hooks, loop)
+    saves = saving.Saving(autologger, forward, job)
     for adapter in (saving, formats, lightning, huggingface):
         adapter.install(saves)

@@ -11,85 +11,77 @@ from torch import Tensor
 from ...errors import guarded
 from ...hooks import Around, Hooks
 from . import shards, tensors
-from .compiling import uncompiled
+from .libraries import when_ready
 from .loop import Loop
 from .passes import Clip
+from .uncompiled import uncompiled
 
 
 def install(hooks: Hooks, loop: Loop) -> None:
     def wrap(owner: Any, name: str, hook: Callable[..., Around], feature: str) -> None:
         hooks.wrap(owner, name, partial(hook, loop), feature, uncompiled)
 
+    def scalers(scaler: type) -> None:
+        wrap(scaler, "scale", _scale, "Unscaling the loss")
+        wrap(scaler, "unscale_", _unscale, "Unscaling the gradient norm before clipping")
+
     utils, clipping = torch.nn.utils, "The gradient norm before clipping"
     # The private name is reached even by a `clip_grad_norm_` that was imported before `autolog()`.
-    wrap(utils.clip_grad, "_clip_grads_with_norm_", _clip_by_norm, clipping)
-    wrap(utils, "clip_grads_with_norm_", _clip_by_norm, clipping)
+    wrap(utils.clip_grad, "_clip_grads_with_norm_", _clip, clipping)
+    wrap(utils, "clip_grads_with_norm_", _clip, clipping)
     # This one has no private name. Its decorator holds the real function in a cell, which every import shares.
     cells = [cell for cell in utils.clip_grad_value_.__closure__ or () if callable(cell.cell_contents)]
     inner: Any = getattr(utils.clip_grad_value_, "__wrapped__", None)
     if len(cells) == 1 and cells[0].cell_contents is inner:
-        cells[0].cell_contents = uncompiled(inner, hooks.around(inner, partial(_clip_by_value, loop)))
+        cells[0].cell_contents = uncompiled(inner, hooks.around(inner, partial(_clip, loop)))
         hooks.on_remove(partial(setattr, cells[0], "cell_contents", inner))
     else:
-        wrap(utils, "clip_grad_value_", _clip_by_value, clipping)
-    wrap(torch.amp.GradScaler, "scale", _scale, "Unscaling the loss")
+        wrap(utils, "clip_grad_value_", _clip, clipping)
+    scalers(torch.amp.GradScaler)
+    when_ready(hooks, "torch.distributed.fsdp.sharded_grad_scaler", lambda module: scalers(module.ShardedGradScaler))
     wrap(torch.amp.GradScaler, "step", _scaler_step, "Counting skipped steps")
 
 
-def _as_list(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
-
-
-def _clip_by_norm(
-    loop: Loop, original: Any, /, parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
-) -> Around:
-    parameters = _as_list(parameters)  # it may be a generator, so from here on the call must be made with the list
-    _note_factor(loop, parameters, max_norm, total_norm)
-    yield partial(original, parameters, max_norm, total_norm, *args, **kwargs)
+def _clip(loop: Loop, original: Any, /, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Around:
+    if (args[0] if args else kwargs.get("max_norm")) == math.inf:  # a way of asking for the norm
+        return
+    # It may be a generator, so from here on the call must be made with the list.
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    _note_norms(loop, parameters)
+    yield partial(original, parameters, *args, **kwargs)
+    if (thread := loop.thread).unstepped and not tensors.capturing():
+        thread.unstepped.clipped(thread.pending.clips)
 
 
 @guarded
-def _note_factor(loop: Loop, parameters: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
-    # The factor, not `total_norm`: that may be another norm, of some of the parameters, still scaled.
-    if not tensors.readable(total_norm):  # a sharded one would take a collective to read
-        if max_norm != math.inf:
-            loop.thread.passes.clips.append(_norms_before(parameters))
-        return
-    total = tensors.number(total_norm)
-    factor = float(max_norm) / (total + 1e-6)
-    if isinstance(total, float) and not math.isfinite(total):
-        loop.note_gradients(parameters)  # clipping is about to spread it to every layer
-        loop.thread.passes.clips.append(_norms_before(parameters))
-        return
-    if max_norm == math.inf:  # a way of asking for the norm
-        return
-    factor = min(factor, 1.0) if isinstance(factor, float) else factor.clamp(max=1.0)
-    loop.thread.passes.clips.append(Clip(list(map(id, parameters)), factor))
-
-
-def _norms_before(parameters: list[Tensor]) -> Clip:
-    grads = {id(parameter): grad for parameter in parameters if tensors.readable(grad := shards.gradient(parameter))}
-    return Clip(list(grads), norms=tensors.norms(list(grads.values())))
-
-
-def _clip_by_value(loop: Loop, original: Any, /, parameters: Any, *args: Any, **kwargs: Any) -> Around:
-    parameters = _as_list(parameters)
-    guarded(lambda: loop.thread.passes.clips.append(_norms_before(parameters)))()
-    yield partial(original, parameters, *args, **kwargs)
+def _note_norms(loop: Loop, parameters: list[Tensor]) -> None:
+    # Not the script's own total: that may be another norm, and does not show in which layer a NaN was born.
+    thread = loop.thread
+    if grads := {id(p): grad for p in parameters if tensors.readable(grad := shards.gradient(p))}:
+        norms = tensors.norms(list(grads.values()))
+        thread.pending.clips.append(Clip(list(grads), norms, frozenset(thread.unscaled), set(grads)))
 
 
 def _scale(loop: Loop, _: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Around:
     yield None
     if tensors.readable(scale := getattr(scaler, "_scale", None)):
-        loop.thread.scale = tensors.number(scale)
+        loop.thread.scale, loop.thread.unscaled = scale, set()
+
+
+def _unscale(loop: Loop, _: Any, scaler: Any, /, optimizer: Any) -> Around:
+    yield None
+    loop.thread.unscaled.add(id(_innermost(optimizer)))
 
 
 def _scaler_step(loop: Loop, _: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Around:
     steps = loop.thread.steps
     yield None
-    if loop.thread.steps == steps and scaler.is_enabled() and not loop.session.claimed():
-        inner = optimizer
-        while isinstance(wrapped := getattr(inner, "optimizer", None), torch.optim.Optimizer) and wrapped is not inner:
-            inner = wrapped
-        loop.before_update(inner, skipped=True)
-        loop.after_update(inner)
+    if loop.thread.steps == steps and scaler.is_enabled() and not loop.autologger.claimed():
+        loop.before_update(_innermost(optimizer), skipped=True)
+        loop.after_update(_innermost(optimizer))
+
+
+def _innermost(optimizer: Any) -> Any:
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer) and inner is not optimizer:
+        optimizer = inner
+    return optimizer

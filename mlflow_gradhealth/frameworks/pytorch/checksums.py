@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import shards, tensors
+from . import kernels, shards, tensors
 
 
 def of(values: Iterable[Any]) -> list[int]:
@@ -24,7 +24,7 @@ def has_nan(values: Iterable[Any]) -> bool:
 
 def _pieces(values: Iterable[Any]) -> list[Tensor]:
     # A lazy device would compile a program for this.
-    here = (value for value in values if value.device.type not in ("lazy", "xla"))
+    here = (value for value in values if value.device.type not in kernels.TRACED)
     return [piece for value in here for piece in tensors.floating(shards.weight(value), 0) if piece.ndim]
 
 

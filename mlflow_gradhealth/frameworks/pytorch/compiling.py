@@ -1,49 +1,20 @@
-"""Keeps our hooks out of compiled and exported graphs, so that they add no break and no recompilation."""
+"""Keeps the forward hook out of compiled and exported graphs, so that it adds no break and no recompilation."""
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch.nn.modules import module as hook_registry
 
 from ...errors import guarded
 from ...hooks import Around, Function, Hooks
-from . import internals
-
-if TYPE_CHECKING:
-    from .forward import ForwardWatch
+from .forward import ForwardWatch
+from .uncompiled import skipped
 
 _FEATURE = "Staying out of compiled code"
 
 
-def uncompiled(original: Function, hooked: Function) -> Function:
-    """`hooked` in eager code. The compiler sees `original` alone."""
-    eager = internals.never_compiled(lambda *args, **kwargs: hooked(*args, **kwargs))
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original(*args, **kwargs)
-        return eager(*args, **kwargs)
-
-    # A compiled function that breaks here runs this frame next; it must not be compiled as one of its own.
-    return _skipped(wrapper, callees=False)
-
-
-def _skipped(function: Function, callees: bool = True) -> Function:
-    frames, code = internals.frames, function.__code__
-    if hasattr(frames, "set_code_exec_strategy"):
-        action = frames._FrameAction
-        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
-        frames.set_code_exec_strategy(code, strategy)
-    else:
-        frames.skip_code(code)
-    return function
-
-
-def install(hooks: Hooks, forward: "ForwardWatch") -> None:
+def install(hooks: Hooks, forward: ForwardWatch) -> None:
     @guarded
     def suspend() -> Callable[[], object]:
         forward.compiled = True
@@ -58,7 +29,7 @@ def install(hooks: Hooks, forward: "ForwardWatch") -> None:
 
     def patch_dynamo(frames: ModuleType) -> None:
         # A compiled function reads this list at each call, so those compiled before `autolog()` are reached too.
-        hooks.on_read(frames._TorchDynamoContext, "enter_exit_hooks", equip, _skipped)
+        hooks.on_read(frames._TorchDynamoContext, "enter_exit_hooks", equip, skipped)
 
     def without_hook(*args: Any, **kwargs: Any) -> Around:
         with forward.suspended():

@@ -1,147 +1,161 @@
-"""The readings of a detail step: digests of parameters and activations, the layout, and events."""
+"""Reads a detail step: it reduces parameters and activations on their device, and fetches the results in one copy."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...capture.digest import Digest, sample_limit
+from ...capture.readings import ActivationReading, Detail, LayerInfo, ParameterReading, WeightInfo
 from ...config import Options
-from ...recording.digest import Digest, sample_limit
-from ...recording.readings import ActivationReading, LayerInfo, ParameterReading, WeightInfo
-from ...recording.stream import Stream
 from ...records import INPUT, Role, State
-from . import kinds, shards, tensors
+from . import kinds, reduction, shards, tensors
 from .forward import Call, ForwardWatch, Seen
+from .inspection import Inspection
 from .layout import Layout, Member
-from .passes import Passes
+from .passes import BackwardPass
+from .reduction import Reduction
+from .transfer import Batch, OnDevice
 
 _SMALLEST_SAMPLE = 256
+Norms = tuple[list[int], OnDevice]  # a vector, after the ids of the parameters that it is of
 
 
-class Detail:
-    """Create it just before the update, and call `after_update` just after."""
+class _Parameter(NamedTuple):
+    name: str
+    layer: str
+    key: int
+    limit: int
+    lr: Any
+    weight: Reduction | State
+    grad: Reduction | State
+    applied: bool  # the optimizer holds it, so its gradient may have been unscaled
 
-    def __init__(self, layout: Layout, options: Options, groups: Mapping[int, Mapping[str, Any]]) -> None:
-        self._layout: Layout | None = layout
-        self._options, self._groups = options, groups
-        self._limit = sample_limit(len(layout.members))
-        self._read: list[tuple[Tensor, int]] = []  # each with the size of its sample
+
+class DetailReader:
+    """Create it just before the update, and call `finish` just after. Between the two it keeps no model alive."""
+
+    def __init__(self, layout: Layout, optimizer: Any, passes: Sequence[BackwardPass], options: Options) -> None:
+        groups = getattr(optimizer, "param_groups", [{"params": ()}])
+        self._groups = {id(p): group for group in groups for p in group["params"]}
+        self._options, self._batch = options, Batch()
+        self._inspections = [one.inspection for one in passes if one.inspection]
+        self._left = [one.norms for one in passes if one.norms]
+        self._parameters: list[_Parameter] = []
+        self._outputs: list[tuple[LayerInfo, Reduction, OnDevice | State]] = []
         self._names: dict[Seen, str] = {}
-        self._layers: list[LayerInfo] = []
-        self._weights = [self._weight_info(member) for member in layout.members]
-        self._events: list[dict[str, Any]] = []
-        self.parameters: list[ParameterReading] = []
-        self.split: dict[int, shards.Holders] = {}  # positions in `parameters` that hold only this rank's piece
-        self.activations: list[ActivationReading] = []
-        self.order: list[Seen] = []  # the layers that ran
-        self.unseen: list[str] = []
+        self.split: dict[int, shards.Holders] = {}  # positions of the parameters that other ranks hold a piece of
+        self.first_layer: Seen | None = None  # with weights
+        settings = {name: value for name, value in groups[0].items() if name != "params"}
+        self.detail = Detail([self._weight_info(member) for member in layout.members], settings)
 
-    def read_parameters(
-        self,
-        passes: Passes,
-        carried: Mapping[int, float],
-        scale: float,
-        include_frozen: bool,
-        bare: bool,
-        placement: shards.Placement,
-    ) -> None:
-        """`scale` is a loss scaler's factor that the optimizer's gradients still carry."""
-        assert self._layout
-        for member in self._layout.members:
+    def read_parameters(self, layout: Layout, include_frozen: bool, placement: shards.Placement) -> None:
+        self._parameters, most = [], sample_limit(len(layout.members))
+        for member in layout.members:
             tensor, key = member.tensor, id(member.tensor)
             if not self._options.wants(member.layer) or not (tensor.requires_grad or include_frozen):
                 continue
-            axis = kinds.weight_unit_axis(member.module, tensor)
-            grad: Digest | State = State.NONE if tensor.requires_grad else State.FROZEN
-            piece, limit = shards.weight(tensor), self._limit
-            if shards.is_distributed(tensor):
-                self.split[len(self.parameters)] = placement.holders(tensor, axis)
+            axis, piece, limit = kinds.weight_unit_axis(member.module, tensor), shards.weight(tensor), most
+            if piece is not tensor and shards.is_distributed(tensor):
+                self.split[len(self._parameters)] = placement.holders(tensor, axis)
                 limit = max(_SMALLEST_SAMPLE, limit * piece.numel() // max(tensor.numel(), 1))
+            grad: Reduction | State = State.NONE if tensor.requires_grad else State.FROZEN
             if tensor.is_leaf and (given := shards.gradient(tensor)) is not None:
-                grad = tensors.digest(given, axis, limit)
-            if isinstance(grad, Digest):
-                grad = grad.divided(scale if member.holder == "this" and not bare else float(passes.scale))
-            left = passes.backward_norms.get(key)
-            reading = ParameterReading(member.name, member.layer, tensors.digest(piece, axis, limit), grad)
-            reading.lr = optional_float(self._groups.get(key, {}).get("lr"))
-            reading.backward_grad_norm = None if left is None else float(left) / float(passes.scale)
-            reading.carried_grad_norm = carried.get(key)
-            self.parameters.append(reading)
-            self._read.append((tensor, limit))
+                grad = reduction.of(given, axis, limit)
+            lr, weight = self._groups.get(key, {}).get("lr"), reduction.of(piece, axis, limit)
+            lr = OnDevice(lr.reshape(())) if isinstance(lr, Tensor) else lr
+            self._parameters.append(
+                _Parameter(member.name, member.layer, key, limit, lr, weight, grad, key in self._groups)
+            )
+        self._batch.add(item for one in self._parameters for item in (one.lr, one.weight, one.grad))
 
-    def read_layers(self, forward: ForwardWatch, passes: Passes, reader: int) -> None:
-        assert self._layout
-        owning = {member.layer for member in self._layout.members}
-        roots = set(map(id, self._layout.roots))
+    def read_layers(self, layout: Layout, forward: ForwardWatch, reader: int, observed: bool) -> None:
+        """`observed` says that the forward hook knew of this step."""
+        owning, roots = {member.layer for member in layout.members}, set(map(id, layout.roots))
         ran: list[tuple[Call, str, nn.Module]] = []
         idle: list[tuple[str, nn.Module]] = []
-        inputs: list[tuple[bool, float, Digest]] = []
-        for name, module in self._layout.modules:
+        entries: list[tuple[bool, float, Call, nn.Module]] = []
+        for name, module in layout.modules:
             seen = forward.seen(module)
-            call = seen.take(reader)
-            if call and call.input:
-                inputs.append((id(module) not in roots, call.order, call.input))
+            if call := seen.take(reader) if observed else None:
+                entries.append((id(module) not in roots, call.order, call, module))
             if seen.is_layer or name in owning:
                 self._names[seen] = name
                 ran.append((call, name, module)) if call else idle.append((name, module))
         ran.sort(key=lambda entry: entry[0].order)
-        # A layer's input is the model's only if no layer came before.
-        inputs = [entry for entry in inputs if not entry[0] or not ran or entry[1] <= ran[0][0].order]
-        if inputs:
-            self._layers.append(LayerInfo(INPUT, "input", Role.INPUT, ran=True))
-            self.activations.append(ActivationReading(INPUT, min(inputs, key=lambda entry: entry[:2])[2]))
-        functions = {(f.after, f.operation): f for look in passes.inspections[::-1] for f in look.functions}
+        self._read_input(sorted(entries, key=lambda entry: entry[:2]), ran[0][0].order if ran else None)
+        self.first_layer = next((forward.seen(module) for _, name, module in ran if name in owning), None)
+        functions = {(f.after, f.operation): f.call for look in self._inspections[::-1] for f in look.functions}
         for call, name, module in ran:
-            seen = forward.seen(module)
-            self.order.append(seen)
-            self._add(_layer_info(name, module, True), call, passes)
-            for operation, curve in kinds.CURVE_OF_OPERATION.items():
-                if function := functions.get((seen, operation)):
+            self._add(_layer_info(name, module, True), call.output, call.grad)
+            for operation, curve in kinds.CURVE_OF_OPERATION.items() if functions else ():
+                if function := functions.get((forward.seen(module), operation)):
                     info = LayerInfo(f"{name}:{operation}", operation, Role.ACTIVATION, curve, True)
-                    self._add(info, function.call, passes)
-        blind = any(look.compiled for look in passes.inspections) or (forward.compiled and not ran)
+                    self._add(info, function.output, function.grad)
+        blind = any(look.compiled for look in self._inspections) or (forward.compiled and observed and not ran)
         if blind and idle and self._options.log_activations:
-            self.unseen.append("activations inside compiled code")
-        self._layers += [_layer_info(name, module, None if blind or not ran else False) for name, module in idle]
-        self._read_events(passes)
+            self.detail.unseen.append("activations inside compiled code")
+        self.detail.layers += [_layer_info(name, module, None if blind or not ran else False) for name, module in idle]
 
-    def _add(self, info: LayerInfo, call: Call, passes: Passes) -> None:
-        self._layers.append(info)
-        if call.output:
-            grad = call.grad if isinstance(call.grad, State) else float(call.grad) / float(passes.scale)
-            self.activations.append(ActivationReading(info.layer, call.output, info.curve, grad))
+    def _read_input(self, entries: list[tuple[bool, float, Call, nn.Module]], first_layer: float | None) -> None:
+        """`entries` are the calls of the roots, and then those of the modules inside them."""
+        sized = [(call, module) for _, _, call, module in entries if call.batch_size]
+        # A layer that takes the sequence first knows where the batch is, which the model around it does not say.
+        sure = [call for call, module in sized if getattr(module, "batch_first", None) is False]
+        self.detail.batch_size = next((call.batch_size for call in (*sure, *(call for call, _ in sized))), None)
+        # A layer's input is the model's only if no layer came before.
+        for inner, order, call, _ in entries:
+            if call.input and (not inner or first_layer is None or order <= first_layer):
+                self._add(LayerInfo(INPUT, "input", Role.INPUT, ran=True), call.input, State.UNAVAILABLE)
+                return
 
-    def _read_events(self, passes: Passes) -> None:
-        for placed in (event for look in passes.inspections for event in look.events):
-            near = [seen for seen in (placed.after, placed.before) if seen is not None]
+    def _add(self, info: LayerInfo, output: Reduction | None, grad: OnDevice | State) -> None:
+        self.detail.layers.append(info)
+        if output and self._options.wants(info.layer):
+            self._outputs.append((info, output, grad))
+
+    def fetch(self, layout: Layout, others: Sequence[object]) -> list[OnDevice | None]:
+        """After the update. Gives the samples of the weights as it left them."""
+        now = {id(member.tensor): shards.weight(member.tensor) for member in layout.members}
+        with tensors.quiet():
+            after = [
+                OnDevice(tensors.picked(tensors.real(now[one.key]), one.limit))
+                if one.key in now and isinstance(one.weight, Reduction) and one.grad is not State.FROZEN
+                else None
+                for one in self._parameters
+            ]
+        waiting = [*after, *others, *(norms for _, norms in self._left), *(x for out in self._outputs for x in out[1:])]
+        self._batch.add([*waiting, *(item for look in self._inspections for item in look.on_device)]).fetch()
+        return after
+
+    def finish(self, after: list[OnDevice | None], carried: dict[int, float], singles: dict[str, float]) -> Detail:
+        """`singles` has a loss scaler's factor, and the part of it that the optimizer's gradients still carry."""
+        detail, loss_scale = self.detail, singles.get("loss_scale", 1.0)
+        left = {key: n / loss_scale for ids, v in self._left for key, n in zip(ids, v.values[0].tolist(), strict=True)}
+        for one, sample in zip(self._parameters, after, strict=True):
+            if isinstance(grad := reduction.digest_of(one.grad), Digest):
+                grad = grad.divided(singles.get("scale", 1.0) if one.applied else loss_scale)
+            lr = one.lr.values[0] if isinstance(one.lr, OnDevice) else _optional_float(one.lr)
+            reading = ParameterReading(one.name, one.layer, reduction.digest_of(one.weight), grad, lr=lr)
+            reading.after = sample.values[0] if sample else None
+            reading.backward_grad_norm, reading.carried_grad_norm = left.get(one.key), carried.get(one.key)
+            detail.parameters.append(reading)
+        for info, output, arrived in self._outputs:
+            norm = arrived if isinstance(arrived, State) else float(arrived.values[0][0]) / loss_scale
+            detail.activations.append(ActivationReading(info.layer, output.digest(), info.curve, norm))
+        for look in self._inspections:
+            self._read_events(look)
+        return detail
+
+    def _read_events(self, look: Inspection) -> None:
+        for sighting, *sides in look.events():
+            near = [seen for seen in sides if seen is not None]
             if near and not any(seen in self._names for seen in near):
                 continue  # in another model
-            sighting = placed.sighting
             event = {name: getattr(sighting, name) for name in ("kind", "operation", "value", "text")}
-            event["layer"], event["next_layer"] = (s and self._names.get(s) for s in (placed.after, placed.before))
-            if event not in self._events:
-                self._events.append(event)
-
-    def after_update(self) -> None:
-        for (tensor, limit), reading in zip(self._read, self.parameters, strict=True):
-            if isinstance(reading.weight, Digest) and reading.grad is not State.FROZEN:
-                reading.after = tensors.sample(shards.weight(tensor), limit)
-        self._layout, self._read = None, []
-
-    def moved(self) -> bool:
-        return any(
-            reading.after is not None
-            and isinstance(reading.weight, Digest)
-            and (reading.after != reading.weight.sample).any()
-            for reading in self.parameters
-        )
-
-    def tell(self, stream: Stream, step: int) -> None:
-        stream.describe(step, self._layers, self._weights)
-        for event in self._events:
-            stream.note(step, **event)
-        for what in self.unseen:
-            stream.unseen(what)
+            event["layer"], event["next_layer"] = (seen and self._names.get(seen) for seen in sides)
+            if event not in self.detail.events:
+                self.detail.events.append(event)
 
     def _weight_info(self, member: Member) -> WeightInfo:
         tensor = member.tensor
@@ -155,13 +169,13 @@ class Detail:
             tensor.requires_grad,
             member.holder,
             member.registered,
-            optional_float(self._groups.get(id(tensor), {}).get("weight_decay")),
+            _optional_float(self._groups.get(id(tensor), {}).get("weight_decay")),
         )
 
 
-def optional_float(value: Any) -> float | None:
+def _optional_float(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
 def _layer_info(name: str, module: nn.Module, ran: bool | None) -> LayerInfo:
-    return LayerInfo(name, type(module).__name__, kinds.role(module), kinds.curve(module), ran)
+    return LayerInfo(name, type(module).__name__, kinds.role(module), kinds.curve(module), ran, kinds.dropout(module))

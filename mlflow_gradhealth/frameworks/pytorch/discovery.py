@@ -4,19 +4,20 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from ..instances import script_globals
 
 _WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
-def held_by(optimizer: Optimizer) -> list[Any]:
+def held_by(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def roots_of(parameters: Collection[int], modules: list[nn.Module]) -> list[nn.Module]:
     """Few outermost modules that between them hold the parameters with these ids."""
+    if not parameters:
+        return []
     inner = {id(child) for module in modules for child in module._modules.values()}
     covers = []
     for module in modules:

@@ -11,7 +11,8 @@ from ...errors import GradHealthError
 from ...records import Event
 from .. import answers
 from ..answers import Answer
-from . import graph, tensors
+from . import graph, non_finite, tensors
+from .transfer import Batch
 
 _BLAMED = {"zero": Event.ZERO_GRADIENT, "sparse": Event.SELECTION, "non-finite": Event.NON_FINITE_BACKWARD}
 _PARTS = {"select", "slice", "index", "view", "alias", "t", "transpose", "permute", "unbind", "split", "narrow"}
@@ -22,25 +23,31 @@ def explain(target: Tensor, sources: Any) -> list[Answer]:
     named = list(_named(sources, ""))
     nodes, leaves = graph.walk([target])
     asked = [tensor for _, tensor in named if tensor.requires_grad] if target.requires_grad else []
-    broken = None if tensors.readable(target) and torch.isfinite(target).all() else graph.first_non_finite(nodes)
+    broken = None if tensors.readable(target) and torch.isfinite(target).all() else non_finite.birth(nodes)
     tracer = graph.Tracer(nodes)
     try:
         grads = dict(zip(map(id, asked), _gradients(target, asked), strict=True))
     finally:
-        sightings = [(sighting, _behind(node)) for node, sighting in tracer.sightings(limit=64)]
+        tracer.stop()
+    Batch().add(tracer.on_device).fetch()
+    numbered = {node._sequence_nr(): node for node in nodes}
+    sightings = [(sighting, _behind(numbered[sighting.end])) for sighting in tracer.sightings(limit=64)]
     reached = {*nodes, *map(id, leaves)}
     result = []
     for name, tensor in named:
         if (grad := grads.get(id(tensor))) is None:
             result.append(_why_none(name, tensor, target, reached))
             continue
-        norm, size = float(tensors.norms([grad])[0]), grad.numel()
+        norm, size = tensors.norm(grad), grad.numel()
         non_zero = int(torch.count_nonzero(grad.coalesce().values() if grad.is_sparse else grad))
         kind, place = answers.kind_of(norm, non_zero, size), tensor.grad_fn or id(tensor)
         blamed = (s.operation for s, behind in sightings if s.kind == _BLAMED.get(kind) and place in behind)
         operation, remark = next(blamed, None), ""
         if broken and not math.isfinite(norm):
-            operation, remark = broken.operation, "The target itself is not finite, so that was in the forward pass."
+            operation, remark = (
+                broken.sighting.operation,
+                "The target itself is not finite, so that was in the forward pass.",
+            )
         elif kind == "zero" and not tensor.count_nonzero():
             remark = "This source is all zeros itself: where it is applied twice, each factor cancels the other's."
         result.append(answers.present(name, norm, non_zero, size, operation, remark=remark))

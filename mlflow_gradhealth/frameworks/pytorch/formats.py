@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ...capture.checkpoints import Moment
+from ...capture.versions import Contents
 from ...hooks import Around, register
-from ...recording.checkpoints import Moment
-from ...recording.versions import Contents
 from .libraries import when_ready
 from .saving import FEATURE, Saving
 
@@ -17,7 +17,7 @@ _DISTRIBUTED = "torch.distributed.checkpoint"
 
 
 def install(saving: Saving) -> None:
-    hooks = saving.session.hooks
+    hooks = saving.autologger.hooks
     when_ready(hooks, "safetensors.torch", _Safetensors(saving).install)
     when_ready(hooks, _DISTRIBUTED, _Distributed(saving).install)
 
@@ -30,9 +30,9 @@ class _Safetensors:
         # The names that `save_file` and `load_file` call, since those are often imported before `autolog()`.
         self._open = module.safe_open
         flatten = "_flatten" if hasattr(module, "_flatten") else "_flatten_as_ptr"
-        self._saving.session.hooks.after(module, flatten, self._flattened, FEATURE)
-        self._saving.session.hooks.after(module, "serialize_file", self._saved, FEATURE)
-        self._saving.session.hooks.after(module, "safe_open", self._opened, FEATURE)
+        self._saving.autologger.hooks.after(module, flatten, self._flattened, FEATURE)
+        self._saving.autologger.hooks.after(module, "serialize_file", self._saved, FEATURE)
+        self._saving.autologger.hooks.after(module, "safe_open", self._opened, FEATURE)
 
     def _flattened(self, _: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         self._thread.contents = self._saving.contents(tensors)
@@ -58,7 +58,7 @@ class _Distributed:
         self._begun: dict[Path, Moment | None] = {}  # in the background
 
     def install(self, _: ModuleType) -> None:
-        hooks = self._saving.session.hooks
+        hooks = self._saving.autologger.hooks
         saver, loader = (importlib.import_module(f"{_DISTRIBUTED}.state_dict_{name}") for name in ("saver", "loader"))
         hooks.after(saver, "_save_state_dict", self._saved, FEATURE)
         hooks.after(loader, "_load_state_dict", self._loaded, FEATURE)
@@ -79,7 +79,7 @@ class _Distributed:
         folder = _folder(kwargs.get("storage_writer") or kwargs.get("checkpoint_id"))
         if not (folder and self._saving.listening()):
             return
-        self._begun[folder] = self._saving.session.checkpoints.moment()
+        self._begun[folder] = self._saving.autologger.checkpoints.moment()
         future = yield None
 
         def done(_: Any) -> None:

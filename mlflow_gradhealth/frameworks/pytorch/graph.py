@@ -3,23 +3,22 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...hooks import register
 from ...records import Event
-from . import tensors
-from .kinds import operation
+from . import kernels, kinds, tensors
+from .transfer import OnDevice
 
 _MAX_TRACED = 4000
 _MAX_SIGHTINGS = 8
 _FEWEST_REPEATS = 8
 _RESHAPES = {"view", "unsafe_view", "reshape_alias", "t", "transpose", "permute", "squeeze", "unsqueeze", "clone"}
 _RESHAPES |= {"to_copy", "alias", "expand"}
-_PASSES = _RESHAPES | {"slice", "select"}
+PASSES = _RESHAPES | {"slice", "select"}
 _SELECTIONS = {"max", "min", "amax", "amin", "topk", "kthvalue", "median"}
 _APPLIED_AGAIN = {
     "log_softmax": ("softmax", "sigmoid"),
@@ -40,7 +39,7 @@ class Sighting:
 
 
 def name(node: Any) -> str:
-    return operation(node.name())
+    return kinds.operation(node.name())
 
 
 def walk(roots: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
@@ -61,9 +60,30 @@ def walk(roots: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
     return sorted(nodes, key=lambda node: node._sequence_nr()), leaves
 
 
-@lru_cache(maxsize=1024)
-def _saved_names(kind: Any) -> list[str]:
-    return [attribute.removeprefix("_raw_saved_") for attribute in dir(kind) if attribute.startswith("_raw_saved_")]
+def leaf_behind(node: Any) -> Tensor | None:
+    """The leaf that a node accumulates into, or only reshapes or casts."""
+    while node is not None and name(node) in _RESHAPES:
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", None)
+
+
+def weights_of(node: Any) -> list[Tensor]:
+    """The parameters that an operation applies."""
+    leaves = () if name(node) in _RESHAPES else (leaf_behind(source) for source, _ in node.next_functions)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+
+
+def constant_factors(node: Any, depth: int = 4) -> Iterator[Tensor]:
+    """For a value that is a sum of products, or several such: the factors that take no gradient."""
+    kind = name(node) if node is not None and depth else ""
+    if kind in ("dot", "mul"):
+        found = (saved(node, attribute) for attribute in ("self", "other", "tensor"))
+        yield from (
+            tensor for tensor in found if tensor is not None and tensor.numel() > 1 and not tensor.requires_grad
+        )
+    if kind in ("sum", "add", "mul", "div", *_RESHAPES):
+        for source, _ in node.next_functions:
+            yield from constant_factors(source, depth - 1)
 
 
 def saved(node: Any, attribute: str) -> Tensor | None:
@@ -77,8 +97,8 @@ def saved(node: Any, attribute: str) -> Tensor | None:
         return None
 
 
-def _at(kind: Event, node: Any, value: float | None = None, text: str | None = None) -> Sighting:
-    return Sighting(kind, name(node), node._sequence_nr() - 1, node._sequence_nr(), value, text)
+def _at(kind: Event, node: Any, text: str | None = None) -> Sighting:
+    return Sighting(kind, name(node), node._sequence_nr() - 1, node._sequence_nr(), text=text)
 
 
 def squashings(nodes: Sequence[Any]) -> Iterator[Sighting]:
@@ -91,90 +111,88 @@ def squashings(nodes: Sequence[Any]) -> Iterator[Sighting]:
                 yield _at(Event.ONE_UNIT_SOFTMAX, node)
         if kind in _APPLIED_AGAIN:
             source = node.next_functions[0][0]
-            while source is not None and name(source) in _PASSES:
+            while source is not None and name(source) in PASSES:
                 source = source.next_functions[0][0]
             if source is not None and name(source) in _APPLIED_AGAIN[kind]:
                 yield _at(Event.SQUASHED, source, text="cross_entropy" if kind == "log_softmax" else kind)
 
 
-def first_non_finite(nodes: Sequence[Any]) -> Sighting | None:
-    """Brackets the birth of a non-finite loss between the saved tensors on either side of it."""
-    totals: dict[int, tuple[float, Any]] = {}
-    for node in nodes:
-        for attribute in _saved_names(node.__class__):
-            tensor = saved(node, attribute)
-            if tensor is not None and tensor.grad_fn is not None:
-                totals[tensor.grad_fn._sequence_nr()] = (float(tensors.norms([tensor])[0]), tensor.grad_fn)
-    if not nodes:
-        return None
-    # An infinity that later values survive is a mask, so count back from the end.
-    end = nodes[-1]._sequence_nr()
-    first_nan = min((number for number, (total, _) in totals.items() if math.isnan(total)), default=end + 1)
-    start = max((n for n, (total, _) in totals.items() if n < first_nan and math.isfinite(total)), default=-1)
-    end = min((number for number in totals if number > start), default=end)
-    between = [n for n in nodes if start < n._sequence_nr() <= end and name(n) not in _PASSES]
-    return Sighting(Event.NON_FINITE_FORWARD, name(between[0]) if len(between) == 1 else None, start, end)
+class _Passage(NamedTuple):
+    """A gradient's way through one operation."""
+
+    operation: str
+    number: int
+    matrix: int | None  # id of the weights that a matrix product applies
+    taken: int  # how many of the norms are of incoming gradients
+    to_weights: list[bool]  # for each of the others, whether it goes to a parameter
+    numbers: OnDevice  # the norms, and for a selection the share of its inputs that get a gradient
+
+    def sighting(self, kind: Event, value: float | None = None, text: str | None = None) -> Sighting:
+        return Sighting(kind, self.operation, self.number - 1, self.number, value, text)
 
 
 class Tracer:
-    """Watches what each operation does to the gradient. Read `sightings` after the backward pass."""
+    """Watches what each operation does to the gradient. After the backward pass, `stop` it and fetch `on_device`."""
 
     def __init__(self, nodes: Sequence[Any]) -> None:
-        self._passed: list[tuple[Any, list[Any], list[Any], Any]] = []
+        self._passages: list[_Passage] = []
         traced = [node for node in nodes if name(node) not in _RESHAPES][-_MAX_TRACED:]
         self._handles = [register(node.register_hook, self._hook_for(node)) for node in traced]
 
     def _hook_for(self, node: Any) -> Any:
-        def hook(given: Sequence[Tensor | None], taken: Sequence[Tensor | None]) -> None:
-            share = None
-            if name(node) in _SELECTIONS and tensors.readable(given[0]) and given[0].numel():  # type: ignore[union-attr]
+        operation, number, sources = name(node), node._sequence_nr(), [source for source, _ in node.next_functions]
+        matrix = leaf_behind(sources[-1]) if operation in ("mm", "addmm") else None
+        key = None if matrix is None else id(matrix)
+        to_weights = [source and name(source) in ("accumulate_grad", "t") for source in sources]
+
+        def hook(given: Sequence[Any], taken: Sequence[Any]) -> None:
+            incoming = [grad for grad in taken if tensors.readable(grad)]
+            onward = [
+                (g, to) for g, to in zip(given, to_weights, strict=False) if to is not None and tensors.readable(g)
+            ]
+            if not (grads := incoming + [grad for grad, _ in onward]):
+                return
+            parts = [tensors.norms(grads)]
+            if operation in _SELECTIONS and tensors.readable(given[0]) and given[0].numel():
                 with tensors.quiet():
-                    share = torch.count_nonzero(given[0]) / given[0].numel()  # type: ignore[union-attr]
-            self._passed.append((node, _sizes(taken), _sizes(given), share))
+                    parts.append(torch.stack(kernels.sums(given[0])[2::4]).sum() / given[0].numel())
+            ends = [to for _, to in onward]
+            self._passages.append(_Passage(operation, number, key, len(incoming), ends, OnDevice(*parts)))
 
         return hook
 
-    def sightings(self, limit: int = _MAX_SIGHTINGS) -> list[tuple[Any, Sighting]]:
-        """Nearest the loss first, each with its node."""
-        for handle in self._handles:
-            handle.remove()
-        passed, self._passed, self._handles = self._passed, [], []
-        found: dict[Event, list[tuple[Any, Sighting]]] = {}
-        uses: dict[int, list[tuple[Any, float]]] = {}
-        for node, taken, given, share in passed:
-            incoming = sum(float(size) for size in taken if size is not None)
-            if (matrix := _matrix_of(node)) is not None:
-                uses.setdefault(id(matrix), []).append((node, incoming))
-            if math.isfinite(incoming) and (sighting := _judge(node, incoming, given, share)):
-                found.setdefault(sighting.kind, []).append((node, sighting))
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    @property
+    def on_device(self) -> list[OnDevice]:
+        return [passage.numbers for passage in self._passages]
+
+    def sightings(self, limit: int = _MAX_SIGHTINGS) -> list[Sighting]:
+        """Nearest the loss first."""
+        found: dict[Event, list[Sighting]] = {}
+        uses: dict[int, list[tuple[_Passage, float]]] = {}
+        for passage in self._passages:
+            norms = passage.numbers.values[0].tolist()
+            incoming = sum(norms[: passage.taken])
+            if passage.matrix is not None:
+                uses.setdefault(passage.matrix, []).append((passage, incoming))
+            if math.isfinite(incoming) and (sighting := _judge(passage, incoming, norms[passage.taken :])):
+                found.setdefault(sighting.kind, []).append(sighting)
         for chain in uses.values():
             last = next((size for _, size in chain if size), 0.0)  # padding at the end has no gradient
             if len(chain) >= _FEWEST_REPEATS and 0 < last < math.inf:
-                sighting = _at(Event.RECURRENCE, chain[0][0], chain[-1][1] / last, str(len(chain)))
-                found.setdefault(sighting.kind, []).append((chain[0][0], sighting))
+                sighting = chain[0][0].sighting(Event.RECURRENCE, chain[-1][1] / last, str(len(chain)))
+                found.setdefault(sighting.kind, []).append(sighting)
         return [sighting for same in found.values() for sighting in same[:limit]]
 
 
-def _matrix_of(node: Any) -> Tensor | None:
-    """The weights that a matrix product applies."""
-    if name(node) not in ("mm", "addmm") or (source := node.next_functions[-1][0]) is None:
-        return None
-    return getattr(source.next_functions[0][0] if name(source) == "t" else source, "variable", None)
-
-
-def _sizes(grads: Sequence[Tensor | None]) -> list[Any]:
-    return [tensors.norms([grad])[0] if tensors.readable(grad) else None for grad in grads]
-
-
-def _judge(node: Any, incoming: float, given: list[Any], share: Any) -> Sighting | None:
-    outgoing = [
-        (float(size), source)
-        for size, (source, _) in zip(given, node.next_functions, strict=False)
-        if size is not None and source is not None
-    ]
-    if any(not math.isfinite(size) for size, _ in outgoing):
-        return _at(Event.NON_FINITE_BACKWARD, node)
-    onward = [size for size, source in outgoing if name(source) not in ("accumulate_grad", "t")]
-    if incoming and outgoing and not any(onward or [size for size, _ in outgoing]):
-        return _at(Event.ZERO_GRADIENT, node)
-    return _at(Event.SELECTION, node, float(share)) if share is not None and incoming else None
+def _judge(passage: _Passage, incoming: float, outgoing: list[float]) -> Sighting | None:
+    if not math.isfinite(sum(outgoing)):
+        return passage.sighting(Event.NON_FINITE_BACKWARD)
+    onward = [size for size, to_weights in zip(outgoing, passage.to_weights, strict=True) if not to_weights]
+    if incoming and outgoing and not any(onward or outgoing):
+        return passage.sighting(Event.ZERO_GRADIENT)
+    share = passage.numbers.values[1:]
+    return passage.sighting(Event.SELECTION, share[0]) if share and incoming else None

@@ -11,7 +11,7 @@ from .saving import FEATURE, Saving
 
 
 def install(saving: Saving) -> None:
-    hooks = saving.session.hooks
+    hooks = saving.autologger.hooks
 
     def saves(owner: type, *names: str) -> None:
         for name in names:

@@ -1,105 +1,152 @@
-"""The close look at one backward pass that detail steps get."""
+"""The close look at one backward pass that detail steps and a first NaN get."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...records import Curve
-from . import graph, kinds, tensors
-from .forward import Call, ForwardWatch, Seen
+from . import graph, kinds, non_finite, reduction
+from .forward import Call, ForwardWatch, Seen, Trail
+from .transfer import OnDevice
 
 _MAX_FUNCTIONS = 512
+_MOST_TRAILS = 256
 
 
-@dataclass
-class Placed:
-    sighting: graph.Sighting
-    after: Seen | None
-    before: Seen | None
-
-
-@dataclass
-class Function:
+class Function(NamedTuple):
     """An activation that was called as a function, so that no module shows it."""
 
     operation: str
-    curve: Curve
     after: Seen
     call: Call
 
 
 class Inspection:
-    """Create it before the backward pass, and call `finish` after."""
+    """Create it before the backward pass, and call `finish` after. From then on it keeps nothing alive."""
 
-    def __init__(self, roots: Sequence[Tensor], forward: ForwardWatch) -> None:
-        self._nodes, self.leaves = graph.walk(roots)
-        self.graph_size = len(self._nodes)
-        self.compiled = any(graph.name(node) == "compiled_function" for node in self._nodes)
-        self.events: list[Placed] = []
+    def __init__(self, nodes: list[Any], leaves: Sequence[Tensor], forward: ForwardWatch) -> None:
+        self._nodes, self._forward = nodes, forward
+        self.graph_size = len(nodes)
+        names = tuple(map(graph.name, nodes))
+        self.compiled = "compiled_function" in names
+        trained = forward.registry.trained_ids()
+        self.untracked = forward.registry.references([leaf for leaf in leaves if id(leaf) not in trained])
         self.functions: list[Function] = []
-        self._trail = list(forward.thread.trail)
-        self._marks = [mark for mark, _ in self._trail]
-        self.gathered = forward.gathers(self.leaves)
-        self._first_after: dict[Seen, Seen] = {}  # the layer that each one first followed
+        self.birth: non_finite.Birth | None = None
+        self.probed = False
+        self._sightings: list[graph.Sighting] = []
         self._tracer: graph.Tracer | None = None
+        numbers = [node._sequence_nr() for node in nodes]
+        self._start = numbers[0] if numbers else 0
+        model = hash(frozenset(map(id, leaves)))
+        self._whole = True  # it is known where the model ends
+        if forward.saw(self._start):
+            self._modules = [entry for entry in forward.thread.trail if entry[0] > self._start and numbers]
+            if len(forward.trails) >= _MOST_TRAILS:
+                forward.trails.clear()
+            forward.trails[model] = (names, [(bisect_left(numbers, mark), seen) for mark, seen in self._modules])
+        elif model in forward.trails:
+            earlier, places = forward.trails[model]
+            self._modules = [(numbers[place - 1] + 1, seen) for place, seen in _aligned(earlier, places, names)]
+            same = len(commonprefix([earlier, names]))
+            self._whole = earlier == names or all(place < same for place, seen in places if seen.owners)
+        else:
+            self._modules, self._whole = self._by_weights(), False
+        self._trail = [entry for entry in self._modules if entry[1].is_layer or model not in forward.trails]
+        self._marks = [mark for mark, _ in self._trail]
+
+    def _by_weights(self) -> Trail:
+        homes = {id(p): module for module in self._forward.registry.modules() for p in module._parameters.values()}
+        users = ((node, homes.get(id(leaf))) for node in self._nodes for leaf in graph.weights_of(node)[:1])
+        return [(node._sequence_nr() + 1, self._forward.seen(module)) for node, module in users if module is not None]
 
     def read_functions(self) -> None:
         done: set[tuple[Seen, str]] = set()
-        start = bisect_right(self._marks, self._start()) if self._nodes else 0
-        for index in range(max(start, 1), len(self._trail)):
-            self._first_after.setdefault(self._trail[index][1], self._trail[index - 1][1])
+        first_after: dict[Seen, Seen] = {}  # the layer that each one first followed
+        for (_, earlier), (_, later) in zip(self._trail, self._trail[1:], strict=False):
+            first_after.setdefault(later, earlier)
         for node in self._nodes:
-            operation, number = graph.name(node), node._sequence_nr()
-            if operation not in kinds.CURVE_OF_OPERATION or len(done) >= _MAX_FUNCTIONS:
+            if (operation := graph.name(node)) not in kinds.CURVE_OF_OPERATION or len(done) >= _MAX_FUNCTIONS:
                 continue
-            after = self._layer_before(number)
+            after = self._layer_before(node._sequence_nr())
             # Only one that takes a layer's output directly: others are gates, or parts of a formula or a loss.
-            if after is None or (after, operation) in done or not self._follows(node, after, number):
+            if after is None or (after, operation) in done or not self._follows(node, after, first_after):
                 continue
             done.add((after, operation))
             if (result := graph.saved(node, "result")) is not None and result.ndim and after.calls:
                 source = after.calls[-1]
-                axis = source.unit_axis if source.unit_axis < result.ndim else -1
-                if digest := tensors.activation_digest(result, axis):
-                    call = Call(source.order, source.mode, source.backwards, output=digest)
-                    call.await_gradient(node, 0)
-                    self.functions.append(Function(operation, kinds.CURVE_OF_OPERATION[operation], after, call))
+                output = reduction.of_activation(result, source.unit_axis if source.unit_axis < result.ndim else -1)
+                call = Call(source.order, source.mode, source.backwards, output=output)
+                self._forward.await_gradient(call, node, 0)
+                self.functions.append(Function(operation, after, call))
 
-    def _follows(self, node: Any, after: Seen, number: int) -> bool:
+    def _follows(self, node: Any, after: Seen, first_after: dict[Seen, Seen]) -> bool:
+        number = node._sequence_nr()
         index = bisect_right(self._marks, number)
         if index < len(self._marks) and self._marks[index] == number + 1:
             module = self._trail[index][1].module()
             if module is None or kinds.curve(module) is None:
                 return False  # the last operation inside some other layer, whose output is recorded
-            if self._first_after.get(self._trail[index][1]) is after:
+            if first_after.get(self._trail[index][1]) is after:
                 return False  # an activation module; only its first place in the model is recorded under its name
         source = node.next_functions[0][0]
         return source is not None and source._sequence_nr() + 1 == self._marks[index - 1]
 
-    def _start(self) -> int:
-        return int(self._nodes[0]._sequence_nr())
-
     def probe(self, loss_is_broken: bool) -> None:
-        found = list(graph.squashings(self._nodes))
-        if loss_is_broken and (birth := graph.first_non_finite(self._nodes)):
-            found.append(birth)
-        self.events += map(self._place, found)
+        self.probed, self._sightings = True, list(graph.squashings(self._nodes))
+        self.birth = non_finite.birth(self._nodes) if loss_is_broken else None
+        self._sightings += [self.birth.sighting] if self.birth else []
         self._tracer = graph.Tracer(self._nodes)
 
     def finish(self) -> None:
         if self._tracer:
-            self.events += (self._place(sighting) for _, sighting in self._tracer.sightings())
-        self._nodes, self._trail, self._tracer = [], [], None
+            self._tracer.stop()
+        self._nodes = []
+
+    @property
+    def on_device(self) -> list[OnDevice]:
+        """To be fetched before `events` is called."""
+        return self._tracer.on_device if self._tracer else []
+
+    def events(self) -> Iterator[tuple[graph.Sighting, Seen | None, Seen | None]]:
+        """Each with the layer that it lies after, and the one that it lies no later than."""
+        for sighting in (*self._sightings, *(self._tracer.sightings() if self._tracer else ())):
+            yield sighting, self._layer_before(sighting.start + 1), self._layer_around(sighting.end)
+
+    def at_the_edges(self, first_layer: Seen | None) -> tuple[bool | None, bool | None]:
+        """For a loss that is not finite: whether the model's input was not, and its output. None where not known."""
+        assert self.birth
+        given, (start, end) = self.birth.first_constant, (self.birth.sighting.start, self.birth.sighting.end)
+        bad_input = given[1] if given and first_layer and self._layer_around(given[0]) is first_layer else None
+        returned = max((mark for mark, seen in self._modules if seen.owners), default=None)
+        if returned is None or end < returned:
+            return bad_input, None if returned is None else True
+        return bad_input, False if self._whole and start + 1 >= returned else None
 
     def _layer_before(self, number: int) -> Seen | None:
         """The last layer of this pass that had ended when node `number` was made."""
-        index = bisect_right(self._marks, number)
-        return self._trail[index - 1][1] if index and self._marks[index - 1] > self._start() else None
+        return self._trail[index - 1][1] if (index := bisect_right(self._marks, number)) else None
 
-    def _place(self, sighting: graph.Sighting) -> Placed:
-        index = bisect_left(self._marks, sighting.end + 1)
-        before = self._trail[index][1] if index < len(self._marks) else None
-        return Placed(sighting, self._layer_before(sighting.start + 1), before)
+    def _layer_around(self, number: int) -> Seen | None:
+        index = bisect_left(self._marks, number + 1)
+        return self._trail[index][1] if index < len(self._marks) else None
+
+
+def _aligned(earlier: Sequence[str], places: Trail, now: Sequence[str]) -> Iterator[tuple[int, Seen]]:
+    """Where each module returns in a graph that the hook did not see, from where it did in an earlier one.
+
+    `places` count the operations before each return. The two graphs may differ in one stretch.
+    """
+    head = len(commonprefix([earlier, now]))
+    tail = len(commonprefix([earlier[head:][::-1], now[head:][::-1]]))
+    before = reached = 0
+    for place, seen in places:
+        # A layer that did nothing then is the likeliest to have made the operations that are new.
+        woke = place == before == head and seen.is_layer
+        if place <= head and not woke:
+            yield (reached := max(reached, place)), seen
+        elif place >= len(earlier) - tail:
+            yield (reached := max(reached, 1, place + len(now) - len(earlier))), seen
+        before = place

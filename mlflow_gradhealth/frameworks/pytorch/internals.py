@@ -19,14 +19,11 @@ def _find(path: str) -> Any:
 no_dispatch = _find("_C._DisableTorchDispatch")
 no_function_modes = _find("_C.DisableTorchFunction")
 set_grad_enabled = _find("_C._set_grad_enabled")
-dispatch_modes = _find("_C._len_torch_dispatch_stack")
-function_modes = _find("_C._len_torch_function_stack")
 dispatch_keys = _find("_C._dispatch_keys")
 PYTHON_KEY = _find("_C.DispatchKey.Python")
 is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor")
 is_batched = _find("_C._functorch.is_legacy_batchedtensor")  # as in a vectorised Jacobian
 transforms_are_active = _find("_C._are_functorch_transforms_active")
-is_tracing = _find("_C._is_tracing")
 backward_task = _find("_C._current_graph_task_id")  # negative outside a backward pass
 next_node_number = _find("autograd._get_sequence_nr")
 foreach_norm = _find("_foreach_norm")

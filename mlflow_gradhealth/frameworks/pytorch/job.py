@@ -6,15 +6,16 @@ PyTorch made for their rendezvous, and nobody waits there for long.
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ...capture.autologger import Autologger
 from ...errors import guarded, logger
 from ...hooks import Around
-from ...recording.session import Session
-from .mailbox import Mailbox
+from .channel import RankChannel
 
 T = TypeVar("T")
 
@@ -22,19 +23,19 @@ T = TypeVar("T")
 class Job:
     """The lowest rank that called `autolog()` writes the run. Outside a job, that is this process."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, autologger: Autologger) -> None:
+        self._autologger = autologger
         self._store: Any = None
-        self.mailbox: Mailbox | None = None
-        self.on_leave: list[Callable[[], object]] = []
+        self.channel: RankChannel | None = None
+        self.met: Counter[str] = Counter()  # the optimizers seen so far, by the shapes that they hold
         self.rank, self.size, self.writer, self._settled = 0, 1, 0, True
         if not dist.is_available():
             return
         # Both making and destroying the default group call this, however the script imported them.
-        session.hooks.wrap(dist.distributed_c10d, "_update_default_pg", self._group_changes, "Following other ranks")
-        session.hooks.on_remove(self._withdraw)
-        session.on_flush.append(lambda: self.mailbox.flush() if self.mailbox else None)
-        session.on_fork.append(self._forget)
+        autologger.hooks.wrap(dist.distributed_c10d, "_update_default_pg", self._group_changes, "Following other ranks")
+        autologger.hooks.on_remove(self._withdraw)
+        autologger.on_flush.append(lambda: self.channel.flush() if self.channel else None)
+        autologger.on_fork.append(self._forget)
         if dist.is_initialized():
             self._join()
 
@@ -83,16 +84,16 @@ class Job:
         self.writer, self._settled = self.rank, False
         prefix = f"gradhealth/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        self.mailbox = Mailbox(self._store, self.rank, self.size)
+        self.channel = RankChannel(self._store, self.rank, self.size)
         self.post([f"rank/{self.rank}"])
 
     @guarded
     def _leave(self) -> None:
         """A rank that did not write goes on not writing."""
-        if self.mailbox:
-            for hand_over in self.on_leave:
-                hand_over()
-            self.mailbox.close()
+        if self.channel:
+            for run in self._autologger.open_runs():
+                run.receive()
+            self.channel.close()
         self._forget()
 
     def _withdraw(self) -> None:
@@ -102,5 +103,5 @@ class Job:
 
     def _forget(self) -> None:
         # Holding on to the store would keep its port or its file from the next group.
-        self._store = self.mailbox = None
+        self._store = self.channel = None
         self.size, self._settled = 1, True

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from torch import Tensor, nn
 
-from ...records import Curve, Role
+from ...records import Nonlinearity, Role
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
@@ -20,18 +20,18 @@ _ROLES = (
     ((*_CHANNEL_NORMS, nn.LayerNorm), Role.NORM),
 )
 _CURVES = (
-    ((nn.ReLU, nn.ReLU6), Curve.RELU),
-    ((nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish), Curve.LEAKY),
-    ((nn.Tanh,), Curve.TANH),
-    ((nn.Sigmoid,), Curve.SIGMOID),
-    ((nn.Softmax,), Curve.SOFTMAX),
+    ((nn.ReLU, nn.ReLU6), Nonlinearity.RELU),
+    ((nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish), Nonlinearity.LEAKY),
+    ((nn.Tanh,), Nonlinearity.TANH),
+    ((nn.Sigmoid,), Nonlinearity.SIGMOID),
+    ((nn.Softmax,), Nonlinearity.SOFTMAX),
 )
-CURVE_OF_OPERATION = {"relu": Curve.RELU, "tanh": Curve.TANH, "sigmoid": Curve.SIGMOID}
+CURVE_OF_OPERATION = {"relu": Nonlinearity.RELU, "tanh": Nonlinearity.TANH, "sigmoid": Nonlinearity.SIGMOID}
 
 
-def curve(module: nn.Module) -> Curve | None:
+def curve(module: nn.Module) -> Nonlinearity | None:
     if isinstance(module, (nn.RNN, nn.RNNCell)):
-        return Curve(module.nonlinearity)
+        return Nonlinearity(module.nonlinearity)
     return next((found for classes, found in _CURVES if isinstance(module, classes)), None)
 
 
@@ -63,6 +63,22 @@ def fan_in(module: nn.Module | None, parameter: Tensor) -> int | None:
     if parameter.ndim < 2 or not parameter.numel() or (module and role(module) in (Role.EMBEDDING, Role.NORM)):
         return None
     return math.prod(parameter.shape) // parameter.shape[weight_unit_axis(module, parameter)]
+
+
+def dropout(module: nn.Module) -> float | None:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return float(module.p)
+    return float(module.dropout) if isinstance(module, (nn.RNNBase, nn.MultiheadAttention)) else None
+
+
+def may_hand_on(module: nn.Module) -> bool:
+    """Whether it may return its input untouched."""
+    return isinstance(module, (nn.Identity, nn.modules.dropout._DropoutNd))
+
+
+def batch_size(module: nn.Module, given: Tensor | None) -> int | None:
+    axis = int(getattr(module, "batch_first", None) is False)
+    return given.shape[axis] if given is not None and given.ndim > 2 * axis else None
 
 
 @lru_cache(maxsize=1024)

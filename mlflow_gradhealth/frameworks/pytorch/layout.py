@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..instances import script_name
 from . import discovery
-from .registry import Registry
+from .registry import Reference, Registry
 
 
 @dataclass(slots=True)
@@ -36,8 +37,9 @@ class Layout:
 class Model:
     def __init__(self) -> None:
         self.name, self.identity = "parameters", id(self)
+        self.in_script: str | None = None  # its name there, if another model of its class has an optimizer too
         self._roots: list[tuple[str, weakref.ref[nn.Module], bool]] = []  # prefix, module, registered
-        self._loose: dict[int, tuple[str, Tensor]] = {}  # tensors take no weak references without side effects
+        self._loose: dict[int, tuple[str, Reference]] = {}
         self._others: list[weakref.ref[Optimizer]] = []
         self._searched: set[int] = set()
 
@@ -45,18 +47,13 @@ class Model:
         return self._searched.issuperset(map(id, parameters))
 
     def find(
-        self,
-        held: Sequence[Tensor],
-        strays: Sequence[Tensor],
-        registry: Registry,
-        chosen: Sequence[nn.Module],
-        given_names: dict[int, str],
+        self, held: Sequence[Tensor], strays: Sequence[Tensor], registry: Registry, given_names: dict[int, str]
     ) -> None:
-        """`strays` get a gradient without being in `held`. `chosen` are the modules given to `watch()`."""
+        """`strays` get a gradient without being in `held`."""
         ids, modules = dict.fromkeys(map(id, held)), registry.modules()
         self._others = [weakref.ref(optimizer) for optimizer in registry.optimizers()]
         roots = [module for _, ref, registered in self._roots if registered and (module := ref()) is not None]
-        roots += [m for m in chosen if m not in roots and any(id(p) in ids for p in m.parameters())]
+        roots += [m for m in registry.watched() if m not in roots and any(id(p) in ids for p in m.parameters())]
         listed = _listed(roots)
         roots += discovery.roots_of(dict.fromkeys(i for i in ids if i not in listed), modules)
         listed = _listed(roots)
@@ -77,12 +74,15 @@ class Model:
                 self._roots.append((prefix, weakref.ref(module), index < len(roots)))
         for key, tensor in loose.items():
             if key not in self._loose:
-                self._loose[key] = (_unique(names.get(key, f"parameter{len(self._loose)}"), taken), tensor)
+                self._loose[key] = (_unique(names.get(key, f"parameter{len(self._loose)}"), taken), weakref.ref(tensor))
         self._searched = listed | loose.keys()
         if roots:
             cores = [discovery.unwrapped(root) for root in roots]
             self.name = "+".join(dict.fromkeys(type(core).__name__ for core in cores[:3]))
             self.identity = id(cores[0])
+            others = {id(p) for ref in self._others for p in discovery.held_by(ref())} - listed
+            if any(type(discovery.unwrapped(m)) is type(cores[0]) for m in discovery.roots_of(others, modules)):
+                self.in_script = script_name(roots[0]) or script_name(cores[0])
 
     def layout(self, held: Collection[int], elsewhere: Collection[int]) -> Layout:
         """`elsewhere` holds the ids of parameters that another optimizer is known to train: they are left out."""
@@ -108,7 +108,8 @@ class Model:
                         home = layer or (full if module._modules else type(module).__name__)
                         layout.members.append(Member(full, home, tensor, module, registered))
         bare = not layout.members
-        layout.members += [Member(n, n, t, None, bare) for key, (n, t) in self._loose.items() if key not in found]
+        loose = [(name, reference()) for key, (name, reference) in self._loose.items() if key not in found]
+        layout.members += [Member(name, name, tensor, None, bare) for name, tensor in loose if tensor is not None]
         layout.members = [m for m in layout.members if id(m.tensor) in held or id(m.tensor) not in elsewhere]
         others = {id(p) for ref in self._others if (optimizer := ref()) for p in discovery.held_by(optimizer)}
         for member in layout.members:
@@ -120,7 +121,7 @@ class Model:
     def keep(self, tensor: Tensor, name: str) -> None:
         """Follow a tensor that the model does not list."""
         self._searched.add(id(tensor))
-        self._loose[id(tensor)] = (name, tensor)
+        self._loose[id(tensor)] = (name, weakref.ref(tensor))
 
 
 def _listed(roots: Sequence[nn.Module]) -> set[int]:

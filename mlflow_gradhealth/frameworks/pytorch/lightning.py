@@ -17,31 +17,31 @@ _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "ligh
 
 
 def install(saving: Saving) -> None:
-    hooks = saving.session.hooks
+    hooks = saving.autologger.hooks
     for trainers, fabric in _PACKAGES.items():
         when_ready(hooks, trainers, partial(_patch_trainer, saving))
         when_ready(hooks, f"{fabric}.plugins.io.torch_io", partial(_patch_files, saving))
 
 
 def _patch_trainer(saving: Saving, package: ModuleType) -> None:
-    session = saving.session
+    autologger = saving.autologger
 
     def run_stage(_: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Around:
         saving.forward.registry.add(trainer.lightning_module)  # it is never called, so no hook sees it
         if address := _logger_run(trainer):
-            with session.runs.directed_to(address):
+            with autologger.fluent.directed_to(address):
                 yield None
 
     def unrecorded(*args: Any, **kwargs: Any) -> Around:
-        with session.claim():
+        with autologger.claim():
             yield None
 
     # Not `fit`: MLflow's autolog patches that, and two patches there undo each other.
-    session.hooks.wrap(package.Trainer, "_run_stage", run_stage, "Recording into the run of Lightning's logger")
+    autologger.hooks.wrap(package.Trainer, "_run_stage", run_stage, "Recording into the run of Lightning's logger")
     # These drive the model to divergence on purpose, and then put its weights back.
     tuning, callbacks = "Leaving out Lightning's tuner", package.callbacks
-    session.hooks.wrap(callbacks.LearningRateFinder, "lr_find", unrecorded, tuning)
-    session.hooks.wrap(callbacks.BatchSizeFinder, "scale_batch_size", unrecorded, tuning)
+    autologger.hooks.wrap(callbacks.LearningRateFinder, "lr_find", unrecorded, tuning)
+    autologger.hooks.wrap(callbacks.BatchSizeFinder, "scale_batch_size", unrecorded, tuning)
 
 
 def _logger_run(trainer: Any) -> RunAddress | None:
@@ -59,4 +59,4 @@ def _patch_files(saving: Saving, module: ModuleType) -> None:
         if os.path.isfile(path):
             saving.saved(Path(path), saving.contents(checkpoint))
 
-    saving.session.hooks.after(module.TorchCheckpointIO, "save_checkpoint", saved, FEATURE)
+    saving.autologger.hooks.after(module.TorchCheckpointIO, "save_checkpoint", saved, FEATURE)

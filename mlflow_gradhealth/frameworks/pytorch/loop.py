@@ -3,7 +3,6 @@
 import math
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,189 +11,261 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_hooks
 
+from ...capture.autologger import Autologger
 from ...errors import guarded
 from ...hooks import Around, register
-from ...recording.session import Session
-from . import internals, tensors
-from .compiling import uncompiled
-from .follower import Follower
+from ...records import Event
+from . import graph, internals, tensors
 from .forward import ForwardWatch
 from .inspection import Inspection
 from .job import Job
-from .passes import Passes
-from .peers import Peers
-from .trainee import Trainee
+from .nonzero_rank import NonZeroRank
+from .passes import BackwardPass, Pending, memory
+from .recorder import Recorder
+from .registry import alive
+from .transfer import OnDevice
+from .uncompiled import hidden, uncompiled
 from .unstepped import Unstepped
 
 _INSPECTED_PASSES = 2  # of a step that accumulates
+_REPLAYED = "steps that are replayed from a CUDA graph"
 
 
-class _PerThread(threading.local):
+class Thread:
+    """What one thread has done since its last update."""
+
     def __init__(self) -> None:
-        self.passes = Passes()
-        self.scale: tensors.Number = 1.0  # that a loss scaler has just applied
+        self.pending = Pending()
+        self.unstepped: Unstepped | None = None
+        self.scale: Tensor | None = None  # that a loss scaler has just applied
+        self.unscaled: set[int] = set()  # ids of the optimizers whose gradients it has unscaled since
         self.depth = 0  # optimizers that wrap others fire the hooks again
         self.in_closure = False
-        self.steps = 0
-        self.last: weakref.ref[Trainee] | None = None
+        self.steps = self.backwards = self.backwards_at_step = 0
+        self.has_copies = False  # an optimizer trains copies of the parameters that the passes reach
 
 
 class Loop:
-    def __init__(self, session: Session, forward: ForwardWatch, job: Job) -> None:
-        self.session, self.forward, self.job = session, forward, job
-        self.reloaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._met: Counter[str] = Counter()
-        self._watched: list[weakref.ref[nn.Module]] = []
+    def __init__(self, autologger: Autologger, forward: ForwardWatch, job: Job) -> None:
+        self.autologger, self._forward, self._job = autologger, forward, job
         self._forget()
-        hooks = session.hooks
+        hooks = autologger.hooks
         hooks.wrap(torch.autograd, "backward", self._backward, "Seeing the loss", uncompiled)
-        hooks.after(Optimizer, "load_state_dict", lambda _, it, *a, **k: self.reloaded.add(it), "Noticing a resume")
         for add, hook in (
             (optimizer_hooks.register_optimizer_step_pre_hook, self._before_step),
             (optimizer_hooks.register_optimizer_step_post_hook, self._after_step),
         ):
-            hooks.on_remove(register(add, hook, shell=internals.never_compiled).remove)
-        session.on_flush.append(self._hand_over)
-        job.on_leave.append(self._hand_over_steps)
-        session.on_fork.append(self._forget)
-        session.watchers.append(self._watch)
+            hooks.on_remove(register(add, hook, shell=hidden).remove)
+        autologger.on_flush.append(self._hand_over)
+        autologger.on_fork.append(self._forget)
+        autologger.on_change.append(self._replan)
+        autologger.watchers.append(lambda model: isinstance(model, nn.Module) and forward.registry.watch(model))
 
     def _forget(self) -> None:
-        self.thread = _PerThread()
-        self._trainees: dict[int, Trainee] = {}  # by the optimizer's id, while it lives
-        self._unstepped: dict[int, Unstepped] = {}  # by thread
+        self._threads: dict[int, Thread] = {}
+        self._recorders: dict[int, Recorder] = {}  # by the optimizer's id, while it lives
+        self._forward.registry.trained.clear()
 
-    def trainee(self, optimizer: Optimizer) -> Trainee:
-        key = id(optimizer)
-        if key not in self._trainees:
-            self._trainees[key] = (Trainee if self.job.writes(settle=True) else Follower)(self, optimizer)
-            weakref.finalize(optimizer, self._retire, key).atexit = False
-        return self._trainees[key]
+    @property
+    def thread(self) -> Thread:
+        return self._threads.get(threading.get_ident()) or self._threads.setdefault(threading.get_ident(), Thread())
 
-    def peers(self, held: Sequence[Tensor], count: int) -> Peers | None:
-        if self.job.mailbox is None:
-            return None
-        return Peers(self.job, held, count, self.session.options.log_every_n_steps, self._met)
+    def _recorder(self, optimizer: Optimizer) -> Recorder:
+        if (recorder := self._recorders.get(id(optimizer))) is None:
+            kind = Recorder if self._job.writes(settle=True) else NonZeroRank
+            recorder = self._recorders[id(optimizer)] = kind(self.autologger, self._forward, self._job, optimizer)
+            weakref.finalize(optimizer, self._retire, id(optimizer)).atexit = False
+        return recorder
 
     def _retire(self, key: int) -> None:
-        if trainee := self._trainees.pop(key, None):
-            guarded(trainee.hand_over)()
+        self._forward.registry.trained.pop(key, None)
+        self._forward.want(id(self._recorders.pop(key, None)), False)
 
-    def trained_ids(self, besides: Trainee | None) -> set[int]:
-        """Parameters of the other optimizers that have stepped."""
-        return {key for trainee in list(self._trainees.values()) if trainee is not besides for key in trainee.ids}
-
-    def watched(self) -> list[nn.Module]:
-        return _alive(self._watched)
-
-    def _watch(self, model: object, optimizer: object) -> bool:
-        if not isinstance(model, nn.Module):
-            return False
-        self._watched = [weakref.ref(module) for module in (model, *self.watched())]
-        return True
-
-    def _hand_over_steps(self) -> None:
-        for trainee in list(self._trainees.values()):
-            trainee.hand_over()
+    def _replan(self) -> None:
+        for recorder in [*self._recorders.values(), *(thread.unstepped for thread in list(self._threads.values()))]:
+            if recorder:
+                recorder.replan()
 
     def _hand_over(self) -> None:
-        self._hand_over_steps()
         running = {thread.ident for thread in threading.enumerate()}
-        for ident in [ident for ident in list(self._unstepped) if ident not in running]:
-            self._unstepped.pop(ident).commit()
-        if unstepped := self._unstepped.get(threading.get_ident()):
-            unstepped.commit()
-            if self.session.existing() is None:  # the run is ending: let go of its parameters
-                del self._unstepped[threading.get_ident()]
-                self.thread.passes = Passes()
+        for ident, thread in list(self._threads.items()):
+            if ident not in running:
+                del self._threads[ident]
+            if thread.unstepped and ident not in running - {threading.get_ident()}:
+                thread.unstepped.end()
+                if ident not in running or self.autologger.active_run() is None:
+                    self._drop_unstepped(thread)
+                    thread.pending = Pending()
+
+    def _drop_unstepped(self, thread: Thread) -> None:
+        if unstepped := thread.unstepped:
+            if unstepped.certain:
+                unstepped.end()
+            thread.unstepped = None
+            self._forward.want(id(unstepped), False)
+
+    # Backward passes.
 
     def _backward(self, _: Any, /, *args: Any, **kwargs: Any) -> Around:
         # A nested call is reentrant checkpointing; under Keras, its own adapter records.
-        if internals.backward_task() >= 0 or self.session.claimed():
+        if internals.backward_task() >= 0 or self.autologger.claimed() or tensors.capturing():
             return
         roots = args[0] if args else kwargs.get("tensors")
-        weighted = (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is not None
         roots = [roots] if isinstance(roots, Tensor) else roots if isinstance(roots, (list, tuple)) else []
-        if roots and all(isinstance(root, Tensor) and root.requires_grad for root in roots):
-            noted = self._before_backward(roots, weighted)
+        if not (roots and all(isinstance(root, Tensor) and root.requires_grad for root in roots)):
+            return
+        if self._is_for_inputs(kwargs.get("inputs")):
+            self._forward.thread.backwards += 1
+            self._forward.deaf_to_gradients = True
+            try:
+                yield None
+            finally:
+                self._forward.deaf_to_gradients = False
+            return
+        thread, ident = self.thread, threading.get_ident()
+        if unstepped := thread.unstepped:
+            unstepped.after_update()  # any update that the script makes by hand has happened by now
+        # Another thread's may be in the middle of a step.
+        watched = [(r, r.held()) for r in (*self._recorders.values(), unstepped) if r and r.thread == ident]
+        one, leaves = self._before_backward(
+            thread, watched, roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors")
+        )
+        steps = thread.steps
+        try:
             yield None
-            self._after_backward(*noted)
+        except GeneratorExit:  # it raised, so no update will use it
+            thread.pending.passes.remove(one)
+            raise
+        finally:
+            one.running = False
+            if one.inspection:
+                one.inspection.finish()
+        if thread.steps == steps:
+            self._after_backward(thread, watched, one, roots, leaves)
+        else:
+            thread.pending.passes.clear()
 
-    def _before_backward(self, roots: Sequence[Tensor], weighted: bool) -> tuple[Passes, Inspection | None, bool]:
-        thread, traced = self.thread, self.forward.thread
-        if not thread.in_closure:
-            thread.depth = 0  # a step that raised never reached our hook after it
-        if unstepped := self._unstepped.get(threading.get_ident()):
-            unstepped.before_backward()
-        if thread.passes.readers or (unstepped and unstepped.certain):
-            thread.passes = Passes()
-        passes, last = thread.passes, unstepped or (thread.last and thread.last())
-        passes.count += 1
-        passes.scale, thread.scale = thread.scale, 1.0
-        broken = self._note_losses(passes, [] if weighted else roots)
-        trainees, me = list(self._trainees.values()), threading.get_ident()
-        for trainee in trainees:
-            if trainee.thread == me:  # another thread's may be in the middle of a step
-                trainee.check_cleared()
-        if not self.job.writes():
-            return passes, None, False
-        wanted = traced.fresh or not last or last.coming().detail
-        traced.fresh, traced.backwards = False, traced.backwards + 1
-        if not (broken or (wanted and len(passes.inspections) < _INSPECTED_PASSES)):
-            return passes, None, False
-        look = Inspection(roots, self.forward)
-        reached = set(map(id, look.leaves))
-        owners = [t for t in (*trainees, unstepped) if t and not reached.isdisjoint(t.ids)]
-        if look.gathered:  # the graph ends in passing copies of the parameters
-            look.leaves, owners = [], [last] if last else []
-        if self.session.options.log_activations:
-            look.read_functions()
-        if probe := broken or not owners or any(owner.plan().probe for owner in owners):
-            look.probe(broken)
-        if look.leaves and not owners:
-            self._start_unstepped(look.leaves)
-            passes = self.thread.passes
-        passes.inspections.append(look)
-        return passes, look, probe
-
-    def _note_losses(self, passes: Passes, roots: Sequence[Tensor]) -> bool:
-        """Returns whether one of them is the first NaN or infinity."""
-        losses = [tensors.number(root) for root in roots if root.numel() == 1 and tensors.readable(root)]
-        passes.losses += losses
-        if passes.broken or math.isfinite(sum([loss for loss in losses if type(loss) is float])):
+    def _is_for_inputs(self, inputs: Any) -> bool:
+        """Whether a pass is limited to tensors that nothing trains, as in an adversarial attack."""
+        if not isinstance(inputs, (Tensor, list, tuple)):
             return False
-        recording = self.session.existing()
-        passes.broken = not (recording and recording.latest and recording.latest.broken)
-        return passes.broken
+        wanted = [inputs] if isinstance(inputs, Tensor) else inputs
+        if any(isinstance(tensor, nn.Parameter) for tensor in wanted):
+            return False
+        return self._forward.registry.held_ids().isdisjoint(map(id, wanted))
 
-    def _start_unstepped(self, leaves: list[Tensor]) -> None:
-        if earlier := self._unstepped.get(threading.get_ident()):
-            if not earlier.certain:
-                return
-            earlier.commit()
+    def _before_backward(
+        self, thread: Thread, watched: list[tuple[Recorder, list[Tensor]]], roots: Sequence[Tensor], weights: Any
+    ) -> tuple[BackwardPass, list[Tensor] | None]:
+        """Gives the leaves of the graph too, if it was walked."""
+        pending, traced, detail = thread.pending, self._forward.thread, False
+        thread.depth *= thread.in_closure  # a step that raised never reached our hook after it
+        for recorder, held in watched:
+            plan = recorder.coming()
+            recorder.clearing.before_backward(held, pending, plan.probe and plan.step > 0)
+            detail |= plan.detail
+        observed, traced.fresh = traced.fresh, False
+        traced.backwards += 1
+        thread.backwards += 1
+        source = pending.source_of(roots, weights) if pending.passes else False
+        one = BackwardPass(None, thread.scale)
+        thread.scale, writes = None, self._job.writes()
+        # This is the step's one wait for the device. It comes now, while the graph still shows where a NaN was born.
+        if writes and weights is None and not source and all(r.numel() == 1 and tensors.readable(r) for r in roots):
+            one.loss = sum(map(tensors.number, roots))
+        if isinstance(source, BackwardPass):
+            one.loss, one.scale, source.loss = source.loss, source.scale, 0.0
+        broken = not math.isfinite(one.loss or 0.0) and self._is_first_nan(pending)
+        wanted = (observed or detail or not watched) and writes
+        inspected = sum(bool(other.inspection and other.reached) for other in pending.passes) if wanted else 0
+        leaves = None
+        if broken or (wanted and (observed or inspected < _INSPECTED_PASSES)):
+            leaves = self._inspect(one, [recorder for recorder, _ in watched], roots, broken)
+        pending.passes.append(one)
+        return one, leaves
+
+    def _is_first_nan(self, pending: Pending) -> bool:
+        run = self.autologger.active_run()
+        seen = any(one.inspection and one.inspection.birth for one in pending.passes)
+        return not (seen or (run and run.latest and run.latest.broken))
+
+    def _inspect(
+        self, one: BackwardPass, recorders: list[Recorder], roots: Sequence[Tensor], broken: bool
+    ) -> list[Tensor]:
+        nodes, leaves = graph.walk(roots)
+        if self._forward.gathers(leaves):  # the graph ends in passing copies of the parameters
+            leaves, owners = [], recorders
+        else:
+            owners = [recorder for recorder in recorders if not recorder.ids.isdisjoint(map(id, leaves))]
+        look = one.inspection = Inspection(nodes, leaves, self._forward)
+        if self.autologger.options.log_activations:
+            look.read_functions()
+        new = look.untracked and not self._forward.registry.held_ids().isdisjoint(map(id, alive(look.untracked)))
+        if broken or new or not owners or any(owner.coming().probe for owner in owners):
+            look.probe(broken)
+        return leaves
+
+    def _after_backward(
+        self,
+        thread: Thread,
+        watched: list[tuple[Recorder, list[Tensor]]],
+        one: BackwardPass,
+        roots: Sequence[Tensor],
+        leaves: list[Tensor] | None,
+    ) -> None:
+        claimed = partial = False
+        for recorder, held in watched:
+            if reached := recorder.clearing.after_backward(held):
+                one.reached.update(reached)
+                claimed |= recorder is not thread.unstepped
+                most = recorder.clearing.most_reached = max(recorder.clearing.most_reached, len(reached))
+                partial |= 2 * len(reached) <= most
+        if leaves is None and (partial or not one.reached):
+            leaves = graph.walk(roots)[1]
+            leaves = [] if self._forward.gathers(leaves) else leaves
+        if leaves is not None:
+            claimed = self._note_leaves(thread, one, leaves, partial) or claimed
+        one.unclaimed = not claimed
+        for recorder, _ in watched if not claimed else ():
+            if recorder.in_pieces:  # its gradients arrive only with the last pass of a step
+                one.reached |= recorder.ids
+        if thread.pending.clips:
+            thread.pending.take_clips(one.reached)
+        if (unstepped := thread.unstepped) and not thread.in_closure and not unstepped.ids.isdisjoint(one.reached):
+            unstepped.after_backward(one)
+            if unstepped.certain:
+                thread.pending.passes.clear()
+                self._forward.stepped()
+
+    def _note_leaves(self, thread: Thread, one: BackwardPass, leaves: list[Tensor], partial: bool) -> bool:
+        """Returns whether an optimizer that has stepped holds one of them."""
+        registry, present = self._forward.registry, [leaf for leaf in leaves if tensors.readable(leaf.grad)]
+        known = bool(one.reached)
+        claimed = not registry.trained_ids().isdisjoint(map(id, leaves))
+        one.reached.update(map(id, leaves))
+        held = registry.held_ids()
+        plain = [leaf for leaf in present if not isinstance(leaf, nn.Parameter) and id(leaf) not in held]
+        if partial or not known:
+            one.cached = {memory(leaf.grad) for leaf in plain if leaf.grad.layout is torch.strided}
+        if present and one.inspection and one.inspection.probed:
+            one.norms = (list(map(id, present)), OnDevice(tensors.norms([leaf.grad for leaf in present])))
         parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
-        self._unstepped[threading.get_ident()] = Unstepped(self, (parameters or leaves)[::-1])
+        promising = one.inspection or (parameters and not thread.has_copies)
+        if leaves and promising and not (known or claimed) and self._job.writes():
+            earlier = thread.unstepped
+            # What an earlier pass reached may have been no more than inputs, or the model may be gone.
+            if not earlier or earlier.certain or not any(isinstance(p, nn.Parameter) for p in earlier.held()):
+                self._drop_unstepped(thread)
+                thread.unstepped = Unstepped(self.autologger, self._forward, self._job, (parameters or leaves)[::-1])
+                thread.unstepped.clearing.after_backward(thread.unstepped.held())
+        return claimed
 
-    def _after_backward(self, passes: Passes, look: Inspection | None, probe: bool) -> None:
-        if look:
-            look.finish()
-            if probe:
-                self.note_gradients(look.leaves)
-        if (unstepped := self._unstepped.get(threading.get_ident())) and not self.thread.in_closure:
-            latest = Passes(1, passes.losses[-1:], passes.scale, passes.broken, [look] if look else [])
-            latest.backward_norms = passes.backward_norms
-            unstepped.after_backward(latest)
-
-    def note_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Keep the norms as they are now, before the script clips or clears them."""
-        present = [parameter for parameter in parameters if tensors.readable(parameter.grad)]
-        norms = tensors.norms([parameter.grad for parameter in present])
-        self.thread.passes.backward_norms.update(zip(map(id, present), norms, strict=True))
+    # Updates.
 
     def _before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:
         thread = self.thread
         thread.depth += 1
-        if thread.depth > 1 or self.session.claimed():
+        if thread.depth > 1 or self.autologger.claimed():
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
@@ -219,33 +290,39 @@ class Loop:
         return args, {**kwargs, "closure": watched_closure}
 
     def _after_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
-        self.thread.depth = max(0, self.thread.depth - 1)
-        if not self.thread.depth and not self.session.claimed():
+        thread = self.thread
+        thread.depth = max(0, thread.depth - 1)
+        if not thread.depth and not self.autologger.claimed():
             self.after_update(optimizer)
 
     @guarded
     def before_update(self, optimizer: Optimizer, skipped: bool = False) -> None:
-        thread, trainee = self.thread, self.trainee(optimizer)
+        thread, recorder = self.thread, self._recorder(optimizer)
         thread.steps += 1
-        trainee.thread = threading.get_ident()
-        self.forward.thread.updates += 1
-        if (unstepped := self._unstepped.pop(threading.get_ident(), None)) and unstepped.certain:
-            unstepped.commit()
-        if id(trainee) in thread.passes.readers:
-            thread.passes = Passes()
-        thread.passes.readers.add(id(trainee))
-        thread.last = weakref.ref(trainee)
-        trainee.before_update(thread.passes, skipped)
+        if tensors.capturing():
+            if recorder.stream:
+                recorder.stream.unseen(_REPLAYED, Event.UNSEEN_STEPS)
+            return
+        self._forward.thread.updates += 1
+        if thread.unstepped:
+            self._drop_unstepped(thread)
+        pending, ids = thread.pending, set(map(id, recorder.held()))
+        if not (passes := pending.take(ids)):
+            passes = [one for one in pending.passes if one.unclaimed]
+            thread.has_copies |= bool(passes)
+        same = recorder.backwards >= 0 and recorder.thread == threading.get_ident()
+        count = thread.backwards - (recorder.backwards if same else thread.backwards_at_step)
+        recorder.thread, recorder.backwards = threading.get_ident(), thread.backwards
+        recorder.before_update(passes, pending.take_clips(ids) if pending.clips else [], count, skipped)
 
     @guarded
     def after_update(self, optimizer: Optimizer) -> None:
-        passes, trainee = self.thread.passes, self.trainee(optimizer)
-        passes.readers.add(id(trainee))
-        for look in passes.inspections:
-            look.leaves = []
-        self.forward.listeners = []
-        trainee.after_update()
-
-
-def _alive(references: Sequence[weakref.ref[Any]]) -> list[Any]:
-    return [target for reference in references if (target := reference()) is not None]
+        if tensors.capturing():
+            return
+        thread, recorder = self.thread, self._recorder(optimizer)
+        if thread.backwards != recorder.backwards:  # LBFGS has tried other points
+            thread.pending.take(recorder.ids)
+        recorder.backwards = thread.backwards_at_step = thread.backwards
+        thread.pending.drop_spent(self._forward.registry.held_ids)
+        self._forward.stepped()
+        recorder.after_update()

@@ -2,17 +2,16 @@
 
 import hashlib
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...recording.readings import Plan
-from ...recording.schedule import Schedule
+from ...capture.readings import Plan
+from ...capture.schedule import Schedule
 from . import shards
+from .channel import PATIENCE_SECONDS, Key
 from .job import Job
-from .mailbox import PATIENCE_SECONDS, Key
 from .shards import Holders, Part
 from .stopping import Stopping
 
@@ -20,9 +19,9 @@ from .stopping import Stopping
 class Peers:
     """Ranks agree on the number of a step and on its plan by counting alike, never by asking."""
 
-    def __init__(self, job: Job, held: Sequence[Tensor], count: int, every: int | None, met: Counter[str]) -> None:
-        """`count` is the optimizer's own number of updates. `met` counts the like optimizers seen so far."""
-        self._job, self._mailbox = job, job.mailbox
+    def __init__(self, job: Job, held: Sequence[Tensor], count: int, every: int | None) -> None:
+        """`count` is the optimizer's own number of updates."""
+        self._job, self._channel = job, job.channel
         self.step = count  # updates begun
         self._schedule = Schedule(count, every)
         self.sharded = any(map(shards.is_distributed, held))
@@ -30,8 +29,8 @@ class Peers:
         self.holders = [self.placement.holders(parameter) for parameter in held]
         self._senders = {rank for holders in self.holders for group in holders for rank in group} - {job.writer}
         looks = hashlib.sha256(str([self.sharded, *(tuple(p.shape) for p in held)]).encode()).hexdigest()[:16]
-        met[looks] += 1
-        self._name = f"{looks}/{met[looks]}"
+        job.met[looks] += 1
+        self._name = f"{looks}/{job.met[looks]}"
         self.stopping = Stopping(job, self._name)
         self._present: bool | None = None
         self._late = False
@@ -44,24 +43,24 @@ class Peers:
         return self._schedule.take(self.step - 1)
 
     def send(self, part: Callable[[], Part]) -> None:
-        if self._mailbox and self._job.rank in self._senders:
-            self._mailbox.send((self._name, self.step - 1), part)
+        if self._channel and self._job.rank in self._senders:
+            self._channel.send((self._name, self.step - 1), part)
 
     def expect(self) -> "Expected":
         """The other ranks' parts of the step that `advance` has just begun."""
         if self._present is None:
             self._present = self._job.recording(self._senders)
-        if self._mailbox and self._present and self._senders:
-            self._mailbox.listen()
+        if self._channel and self._present and self._senders:
+            self._channel.listen()
         return Expected(self, (self._name, self.step - 1), self.holders, self._job.rank, time.monotonic())
 
     def arrived(self, key: Key) -> bool:
-        return not (self._mailbox and self._present) or self._mailbox.arrived(key, self._senders)
+        return not (self._channel and self._present) or self._channel.arrived(key, self._senders)
 
     def take(self, key: Key, patience: float) -> dict[int, Part]:
-        if not (self._mailbox and self._present):
+        if not (self._channel and self._present):
             return {}
-        parts = self._mailbox.take(key, self._senders, 0 if self._late else patience)
+        parts = self._channel.take(key, self._senders, 0 if self._late else patience)
         self._late = not parts.keys() >= self._senders  # one wait in vain is enough
         return parts
 

@@ -13,12 +13,12 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, nn
 
+from ...capture import restores
+from ...capture.autologger import Autologger
+from ...capture.checkpoints import Moment
+from ...capture.versions import Contents
 from ...errors import guarded
 from ...hooks import Around
-from ...recording import restores
-from ...recording.checkpoints import Moment
-from ...recording.session import Session
-from ...recording.versions import Contents
 from . import checksums, discovery, tensors
 from .forward import ForwardWatch
 from .job import Job
@@ -32,7 +32,7 @@ Samples = Mapping[str, restores.Sample]
 
 def install(saving: "Saving") -> None:
     # Private names, because `from torch import save` may have come before `autolog()`.
-    serialization, hooks = torch.serialization, saving.session.hooks
+    serialization, hooks = torch.serialization, saving.autologger.hooks
     hooks.wrap(serialization, "_open_zipfile_writer", saving.open_writer, FEATURE)
     hooks.after(serialization, "_save", saving.pickled, FEATURE)
     hooks.after(serialization, "_legacy_save", saving.pickled_legacy, FEATURE)
@@ -114,12 +114,12 @@ class _PerThread(threading.local):
 class Saving:
     """Where every way of saving or loading PyTorch weights reports."""
 
-    def __init__(self, session: Session, forward: ForwardWatch, job: Job) -> None:
-        self.session, self.forward, self._job = session, forward, job
+    def __init__(self, autologger: Autologger, forward: ForwardWatch, job: Job) -> None:
+        self.autologger, self.forward, self._job = autologger, forward, job
         self._thread = _PerThread()
 
     def listening(self) -> bool:
-        return not self.session.claimed() and self._job.writes()
+        return not self.autologger.claimed() and self._job.writes()
 
     def holds_weights(self, content: Any) -> bool:
         """Whether this is a model or its state, and not a batch, a prediction or an optimizer's state alone."""
@@ -132,7 +132,7 @@ class Saving:
         ends = {(name.rpartition(".")[2], shape) for name, shape in shapes}
         return any(name == "weight" and len(shape) > 1 for name, shape in ends) or any(
             (name, tuple(parameter.shape)) in ends
-            for module in (self.forward.modules() if ends else ())
+            for module in (self.forward.registry.modules() if ends else ())
             for name, parameter in module._parameters.items()
             if parameter is not None and not nn.parameter.is_lazy(parameter)
         )
@@ -144,16 +144,16 @@ class Saving:
         found = list(named_tensors(content))
         # Other tensors may hold NaN on purpose, as in a history of losses.
         known = {"weight", "bias", "running_mean", "running_var"}
-        known.update(name for module in self.forward.modules() for name, _ in module._parameters.items())
+        known.update(name for module in self.forward.registry.modules() for name, _ in module._parameters.items())
         own = [tensor for name, tensor in found if name.rpartition(".")[2] in known]
         return Contents(frozenset(checksums.of(tensor for _, tensor in found)), checksums.has_nan(own))
 
     def copied(self, _: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and not kwargs.get("prefix") and not torch.jit.is_tracing():
-            self.session.checkpoints.copied()
+            self.autologger.checkpoints.copied()
 
     def exported(self, _: Any, /, pytorch_model: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        self.session.checkpoints.model_saved(Path(path), self.contents(pytorch_model) or Contents())
+        self.autologger.checkpoints.model_saved(Path(path), self.contents(pytorch_model) or Contents())
 
     def saved(
         self, file: Path | BinaryIO, contents: Contents | None, path: Path | None = None, at: Moment | None = None
@@ -165,7 +165,7 @@ class Saving:
                 folder.weights.append(file)
                 folder.contents = folder.contents.joined(contents)
         elif contents and self.listening():
-            self.session.checkpoints.saved(file, path, contents=contents, at=at)
+            self.autologger.checkpoints.saved(file, path, contents=contents, at=at)
 
     def loaded(self, file: Path, content: Any, path: Path | None = None) -> None:
         weights = self.listening() and self.holds_weights(content)
@@ -186,7 +186,7 @@ class Saving:
     def _report_load(
         self, file: Path, samples: Samples, content: Any, path: Path | None, step: int | None, shard: bool = False
     ) -> None:
-        self.session.checkpoints.loaded(
+        self.autologger.checkpoints.loaded(
             file,
             samples,
             path=path,
@@ -208,7 +208,7 @@ class Saving:
         finally:
             self._thread.saves = None
         if folder.weights and self.listening():
-            self.session.checkpoints.saved(*folder.place(), contents=folder.contents, shard=folder.sharded)
+            self.autologger.checkpoints.saved(*folder.place(), contents=folder.contents, shard=folder.sharded)
 
     def loading_folder(self, model_of: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Around:
         """All that the call loads is one checkpoint. `model_of(result, *args)` gives the model that got it."""

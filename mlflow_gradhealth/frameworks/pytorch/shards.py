@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...recording.digest import Digest
-from ...recording.readings import ParameterReading
+from ...capture.digest import Digest
+from ...capture.readings import Norms, ParameterReading, total_norm
 from ...records import State
 
 Holders = list[list[int]]  # ranks that between them hold one copy; those in one list hold parts of the same units
-Norms = list[float | None]
 
 
 @dataclass
@@ -24,7 +23,7 @@ class Part:
     """What one rank measured at a step."""
 
     norms: Norms | None
-    before_clipping: Norms | None
+    unclipped: Norms | None
     parameters: dict[str, ParameterReading]
 
 
@@ -95,7 +94,7 @@ def join_norms(parts: Mapping[int, Norms | None], holders: Sequence[Holders]) ->
         lists = [parts.get(rank) for group in groups for rank in group]
         if not lists or None in lists:
             return None
-        whole.append(_length(norms[index] for norms in lists if norms))
+        whole.append(total_norm(norms[index] for norms in lists if norms))
     return whole
 
 
@@ -112,15 +111,8 @@ def join_reading(own: ParameterReading, parts: Mapping[int, Part], holders: Hold
         weight=_join_digests([[piece.weight for piece in group] for group in groups]),
         grad=_join_digests([[piece.grad for piece in group] for group in groups]),
         after=np.concatenate(after) if after else None,
-        carried_grad_norm=_length(piece.carried_grad_norm for piece in pieces),
+        carried_grad_norm=total_norm(piece.carried_grad_norm for piece in pieces),
     )
-
-
-def _length(norms: Iterable[float | None]) -> float | None:
-    present = [norm for norm in norms if norm is not None]
-    if not present:
-        return None
-    return math.nan if any(map(math.isnan, present)) else math.hypot(*present)
 
 
 def _join_digests(groups: list[list[Digest | State]]) -> Digest | State:
@@ -132,7 +124,7 @@ def _join_digests(groups: list[list[Digest | State]]) -> Digest | State:
     return Digest(
         sum(piece.size for piece in pieces),
         sum(piece.total for piece in pieces),
-        _length(piece.norm for piece in pieces) or 0.0,
+        total_norm(piece.norm for piece in pieces) or 0.0,
         sum(piece.zeros for piece in pieces),
         sum(piece.non_finite for piece in pieces),
         np.concatenate([np.minimum.reduce([piece.unit_min for piece in group]) for group in filled]),

@@ -4,10 +4,11 @@ The writing rank asks, the others answer, and it names the step. Nobody waits fo
 before the others have begun it, so what one posts after a step, all see after the next.
 """
 
+import pickle
 import time
 import uuid
 
-from ...errors import warn_once
+from ...errors import TrainingStopped, warn_once
 from .job import Job
 
 _FLUSH_SECONDS = 60.0
@@ -21,10 +22,10 @@ class Stopping:
         self._others = [rank for rank in range(job.size) if rank != job.rank]
         self._token: str | None = None  # new for each question, so that an old message is never taken for an answer
         self._asked_at = 0
-        self._order: tuple[int, str] | None = None
+        self._order: tuple[int, TrainingStopped] | None = None
         self._possible: bool | None = None
 
-    def lead(self, step: int, reason: str | None) -> str | None:
+    def lead(self, step: int, reason: TrainingStopped | None) -> TrainingStopped | None:
         """On the writing rank, after `step` updates: the reason to stop, if all ranks do so now."""
         job = self._job
         if not self._others:
@@ -41,7 +42,7 @@ class Stopping:
             job.post(self._keys(f"ask/{self._name}"), self._token)
         elif job.has(self._keys(f"answer/{self._token}")):
             self._order = (step + 1, reason)
-            job.post(self._keys(f"stop/{self._token}"), f"{step + 1} {reason}")
+            job.post(self._keys(f"stop/{self._token}"), pickle.dumps(self._order).hex())
         elif step >= self._asked_at + _ANSWER_STEPS:
             self._give_up()
         return None
@@ -52,15 +53,14 @@ class Stopping:
             self._job.post(self._keys(f"flushed/{self._token}"))
             self._order = self._token = None
 
-    def follow(self, step: int) -> str | None:
+    def follow(self, step: int) -> TrainingStopped | None:
         """The same as `lead`, on another rank."""
         job = self._job
         if token := job.take(f"ask/{self._name}/{job.rank}"):
             self._token = token
             job.post([f"answer/{token}/{job.rank}"])
         if self._token and (order := job.take(f"stop/{self._token}/{job.rank}")):
-            last, _, reason = order.partition(" ")
-            self._order = (int(last), reason)
+            self._order = pickle.loads(bytes.fromhex(order))  # the ranks of a job trust each other
         if self._order is None or step < self._order[0]:
             return None
         reason, flushed = self._order[1], f"flushed/{self._token}/{job.rank}"

@@ -1,79 +1,48 @@
-"""Backward passes that no optimizer step has followed: hand-written updates, or a forgotten `step()`.
-
-They look the same as gradient accumulation at first. So their readings are held back, and are thrown away if an
-optimizer steps after all.
-"""
+"""Backward passes that no optimizer step has followed: hand-written updates, or a forgotten `step()`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ...recording.readings import Plan
-from ...recording.stream import Stream
-from .measurement import Measurement
-from .passes import Passes
-from .trainee import Trainee
+from ...capture.autologger import Autologger
+from . import shards
+from .forward import ForwardWatch
+from .job import Job
+from .passes import BackwardPass, Clip
+from .recorder import Recorder
+from .registry import alive
 
-if TYPE_CHECKING:
-    from .loop import Loop
-
-_PATIENCE = 600  # backward passes; more than anyone accumulates
-_HELD_BACK_DETAIL = (0, 1, 4, 16, 64, 256)
+_CLIPS_FOLLOWED = 4  # of a script that clips one parameter at a time; its last one is followed too
 
 
-class Unstepped(Trainee):
-    def __init__(self, loop: "Loop", leaves: Sequence[Tensor]) -> None:
-        super().__init__(loop, None, leaves)
-        self._held_back: list[Measurement] = []
-        self._last: Measurement | None = None
-        self._recording = loop.session.recording(start=False)
-        self.certain = False
+class Unstepped(Recorder):
+    """Its step is open from the end of one backward pass until the start of the next."""
 
-    def plan(self) -> Plan:
-        if self.certain:
-            return super().plan()
-        step = len(self._held_back)
-        return Plan(step, step in _HELD_BACK_DETAIL, step in _HELD_BACK_DETAIL)
+    def __init__(self, autologger: Autologger, forward: ForwardWatch, job: Job, leaves: Sequence[Tensor]) -> None:
+        super().__init__(autologger, forward, job, None)
+        self._leaves, self.ids = forward.registry.references(leaves), set(map(id, leaves))
+        self._pass: list[BackwardPass] = []
+        self._first = True
 
-    def refresh(self) -> None:
-        super().refresh()
-        self.detail |= not self.certain and len(self._held_back) < 2
+    def held(self) -> list[Tensor]:
+        return alive(self._leaves)
 
-    def after_backward(self, passes: Passes) -> None:
-        if self.certain:
-            self.before_update(passes)
-            return
-        self.track(passes)
-        self._last = self.measure(passes)
-        self.complete(self._last, self.plan(), passes, not self._held_back)
-        self._held_back.append(self._last)
+    def after_backward(self, one: BackwardPass) -> None:
+        self._pass, self._first = [one], self.first
+        self.before_update(self._pass, [], 1)
+        self.plan_ahead()
 
-    def before_backward(self) -> None:
-        """Any update that the script makes by hand has happened by now."""
-        self.after_update()
-        if self._close_last() or len(self._held_back) >= _PATIENCE:
+    def clipped(self, clips: Sequence[Clip]) -> None:
+        """The update will use the gradients as they are now, so they are measured again."""
+        if self._open and (len(clips) <= _CLIPS_FOLLOWED or sum(len(clip.ids) for clip in clips) == len(self.ids)):
+            earlier, measurement = self._open[1], self.measure(self.held(), self._pass, clips)
+            measurement.known, self._open = earlier.known, (self._open[0], measurement)
+            if self._reader:
+                self._reader[0].read_parameters(self._layout(), self._first, shards.Placement(0))
+
+    def end(self) -> None:
+        """No backward pass may follow."""
+        if opened := self.close():
+            self.finish(*opened)
+        if self._job.writes():
             self.commit()
-
-    def commit(self) -> None:
-        self.after_update()
-        self.hand_over()
-        self._close_last()
-        held_back, self._held_back = self._held_back, []
-        if held_back and (stream := self._stream()):
-            self.certain = True
-            self._described.add(stream)
-            for measurement in held_back:
-                stream.begin()
-                measurement.record(stream)
-
-    def _stream(self) -> Stream | None:
-        recording = self._recording if self._recording and not self._recording.closed else None
-        return self._track.stream(recording) if self._track and self._loop.job.writes() else None
-
-    def _close_last(self) -> bool:
-        last, self._last = self._last, None
-        if last is None or last.detail is None:
-            return False
-        last.detail.after_update()
-        return last.detail.moved()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...recording.restores import Sample
+from ...capture.restores import Sample
 from . import tensors
 from .forward import ForwardWatch
 

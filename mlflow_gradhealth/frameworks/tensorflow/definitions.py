@@ -10,7 +10,7 @@ from tensorflow.core.framework import function_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
-from .notes import Site
+from .metadata import Site
 
 XLA = "_XlaMustCompile"
 # Stateful operations that change nothing, and those that are as harmless as the functions that they call.

@@ -20,7 +20,7 @@ _examined: weakref.WeakSet[Any] = weakref.WeakSet()  # train functions
 
 
 def install(loop: Loop) -> None:
-    hooks, listener = loop.session.hooks, updates.Updates(loop)
+    hooks, listener = loop.autologger.hooks, updates.Updates(loop)
     loop.arrays = ARRAYS
 
     def apply(original: Any, optimizer: Any, /, grads: Any, trainable_variables: Any = None) -> Around:

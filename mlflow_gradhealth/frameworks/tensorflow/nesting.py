@@ -9,55 +9,55 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import partitioned_call_op
 
+from ...capture.digest import SAFE_HIGH, SAFE_LOW
+from ...capture.run import RunRecorder
 from ...errors import guarded
 from ...hooks import register
-from ...recording.recording import Recording
 from ..keras.loop import Loop
-from ..keras.trainee import Trainee
-from . import definitions, notes
-from .stations import Station, Visit
-from .tensors import SAFE_HIGH, SAFE_LOW
+from ..keras.recorder import Recorder
+from . import definitions, metadata
+from .instrumented import InstrumentedStep, Visit
 
 
 class Nest:
     """Stands in for the inner function. The callbacks run on TensorFlow's threads, while the caller waits."""
 
-    def __init__(self, name: str, definition: Any, stations: Sequence[Station], specs: Sequence[Any]) -> None:
-        self._stations = stations
-        self._place: tuple[Loop, Recording] | None = None
-        self._visits: dict[Station, Visit | None] = {}
-        self._stepped: dict[Trainee, None] = {}
-        self._forward = {station: station.forward() for station in stations}
+    def __init__(self, name: str, definition: Any, updates: Sequence[InstrumentedStep], specs: Sequence[Any]) -> None:
+        self._updates = updates
+        self._place: tuple[Loop, RunRecorder] | None = None
+        self._visits: dict[InstrumentedStep, Visit | None] = {}
+        self._stepped: dict[Recorder, None] = {}
+        self._forward = {update: update.forward() for update in updates}
         self._xla = definition.attr[definitions.XLA] if definitions.compiled(definition) else None
         types = [tf.as_dtype(output.type) for output in definition.signature.output_arg]
-        self._function = notes.traced_apart(partial(self._stand_in, name, types), specs)
+        self._function = metadata.traced_apart(partial(self._stand_in, name, types), specs)
         self.name: str = self._function.name.decode()
 
     @guarded
     def open(self, loop: Loop) -> None:
         """On the training thread, which alone knows the active run."""
-        recording = loop.session.recording()
-        self._place = (loop, recording) if recording else None
+        run = loop.autologger.open_run()
+        self._place = (loop, run) if run else None
 
-    def close(self) -> list[Trainee]:
+    def close(self) -> list[Recorder]:
         stepped, self._stepped, self._place = self._stepped, {}, None
         return list(stepped)
 
     def _stand_in(self, name: str, types: list[Any], *arguments: Any) -> list[Any]:
-        plans = [_flags(partial(self._begin, station), [], 2) for station in self._stations]
+        plans = [_flags(partial(self._begin, update), [], 2) for update in self._updates]
         peeks = [
-            tf.cond(wanted, partial(self._peek, station, arguments), partial(tf.constant, False))
-            for station, (_, wanted) in zip(self._stations, plans, strict=True)
+            tf.cond(wanted, partial(self._peek, update, arguments), partial(tf.constant, False))
+            for update, (_, wanted) in zip(self._updates, plans, strict=True)
         ]
         with tf.control_dependencies(peeks):
             outputs = self._call(name, arguments, types)
-        at = count = len(types) - sum(station.results for station in self._stations)
+        at = count = len(types) - sum(update.results for update in self._updates)
         done = [outputs[0].op]
-        for station, (detail, _) in zip(self._stations, plans, strict=True):
-            results, at = outputs[at : at + station.results], at + station.results
-            halves = results[0][: sum(station.site.present)]
+        for update, (detail, _) in zip(self._updates, plans, strict=True):
+            results, at = outputs[at : at + update.results], at + update.results
+            halves = results[0][: sum(update.site.present)]
             odd = ~tf.reduce_all((halves > SAFE_LOW**2 / 2) & (halves < SAFE_HIGH**2 / 2))
-            report = partial(self._report, partial(self._finish, station))
+            report = partial(self._report, partial(self._finish, update))
             with tf.control_dependencies(done):
                 done = [tf.cond(detail | odd, partial(report, results), partial(report, results[:1]))]
         with tf.control_dependencies(done):
@@ -68,30 +68,30 @@ class Nest:
         enums = [dtype.as_datatype_enum for dtype in types]
         return list(partitioned_call_op(name, arguments, True, enums, config, None, self._xla).outputs)
 
-    def _peek(self, station: Station, arguments: Sequence[Any]) -> Any:
-        name, given = self._forward[station]
+    def _peek(self, update: InstrumentedStep, arguments: Sequence[Any]) -> Any:
+        name, given = self._forward[update]
         values = self._call(name, arguments, [tensor.dtype for tensor in given]) if name else []
-        return self._report(partial(self._see, station), values)
+        return self._report(partial(self._see, update), values)
 
     @staticmethod
     def _report(receive: Any, values: Sequence[Any]) -> Any:
         return _flags(lambda *arrays: receive([np.asarray(array) for array in arrays]), values, 1)[0]
 
-    def _begin(self, station: Station) -> tuple[bool, bool]:
+    def _begin(self, update: InstrumentedStep) -> tuple[bool, bool]:
         """Whether the step needs its gradients, and whether its activations."""
-        visit = self._visits[station] = station.begin(*self._place) if self._place else None
+        visit = self._visits[update] = update.begin(*self._place) if self._place else None
         detail = bool(visit and visit.detail)
-        return detail, bool(detail and visit and visit.loop.session.options.log_activations)
+        return detail, bool(detail and visit and visit.loop.autologger.options.log_activations)
 
-    def _see(self, station: Station, values: Sequence[Any]) -> None:
-        if visit := self._visits.get(station):
-            station.see(visit, values)
+    def _see(self, update: InstrumentedStep, values: Sequence[Any]) -> None:
+        if visit := self._visits.get(update):
+            update.see(visit, values)
 
-    def _finish(self, station: Station, results: Sequence[Any]) -> None:
-        if visit := self._visits.pop(station, None):
-            station.finish(visit, results)
+    def _finish(self, update: InstrumentedStep, results: Sequence[Any]) -> None:
+        if visit := self._visits.pop(update, None):
+            update.finish(visit, results)
             if visit.step:
-                self._stepped[visit.trainee] = None
+                self._stepped[visit.recorder] = None
 
 
 def _flags(callback: Callable[..., Any], values: Sequence[Any], count: int) -> list[Any]:

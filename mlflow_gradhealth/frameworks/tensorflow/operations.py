@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...records import INPUT, Curve, Event, Role
+from ...records import INPUT, Event, Nonlinearity, Role
 from ..keras.forward import Group, Look, Point, Sighting
 
 PASSES = {"Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Cast", "StridedSlice", "EnsureShape"}
@@ -14,8 +14,13 @@ CUTS = {"StopGradient", "ZerosLike", "OnesLike", "Floor", "Ceil", "Round", "Rint
 _SELECTIONS = {"Max", "Min", "TopKV2"}
 _SOFTMAX_LOSSES = {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "LogSoftmax"}
 _ADDS = {"Add", "AddV2", "BiasAdd"}
-_CURVES = {"Relu": Curve.RELU, "Relu6": Curve.RELU, "Tanh": Curve.TANH, "Sigmoid": Curve.SIGMOID}
-_CURVES |= dict.fromkeys(("LeakyRelu", "Elu", "Selu"), Curve.LEAKY) | {"Softmax": Curve.SOFTMAX}
+_CURVES = {
+    "Relu": Nonlinearity.RELU,
+    "Relu6": Nonlinearity.RELU,
+    "Tanh": Nonlinearity.TANH,
+    "Sigmoid": Nonlinearity.SIGMOID,
+}
+_CURVES |= dict.fromkeys(("LeakyRelu", "Elu", "Selu"), Nonlinearity.LEAKY) | {"Softmax": Nonlinearity.SOFTMAX}
 _ROLES = dict.fromkeys(("MatMul", "BatchMatMulV2", "Einsum"), Role.DENSE)
 _ROLES |= dict.fromkeys(("Conv2D", "Conv3D", "Conv", "DepthwiseConv2dNative", "Conv2DBackpropInput"), Role.CONV)
 _ROLES |= dict.fromkeys(("GatherV2", "ResourceGather"), Role.EMBEDDING)

@@ -15,9 +15,9 @@ from ...hooks import Around
 from ..keras.loop import Loop
 from . import definitions, tensors
 from .definitions import Library, Source
+from .instrumented import InstrumentedStep
+from .metadata import TraceMetadata, metadata_of
 from .nesting import Nest
-from .notes import Notes, notes_of
-from .stations import Station
 
 
 class Program:
@@ -29,62 +29,62 @@ class Program:
         self._replaced: dict[str, str | None] = {}
         self._outputs = function.function_type.flat_outputs
         name = function.name.decode()
-        definition, self._stations = self._edited(name, False)
+        definition, self._updates = self._edited(name, False)
         # Grappler optimises a function less if it has no outputs, so our copy of such a one must have none either.
         self._boxed: list[int] = []
-        if self._stations and not self._outputs and not definitions.compiled(definition):
+        if self._updates and not self._outputs and not definitions.compiled(definition):
             self._boxed = [output.type for output in definition.signature.output_arg]
             definition = definitions.deposit(definition)
         self._name = self._library.add(definition).encode() if definition else None
-        self._count = len(self._outputs) + sum(station.results for station in self._stations)
+        self._count = len(self._outputs) + sum(update.results for update in self._updates)
 
     def __bool__(self) -> bool:
         return self._name is not None
 
-    def _edited(self, name: str, compiled: bool) -> tuple[Any, list[Station]]:
+    def _edited(self, name: str, compiled: bool) -> tuple[Any, list[InstrumentedStep]]:
         """The copy, or None if the function holds no update."""
         definition, graph = self._library.get(name), self._graphs.get(name)
         compiled = compiled or definitions.compiled(definition)
-        stations: list[Station] = []
+        updates: list[InstrumentedStep] = []
         if compiled:
-            edited, stations = self._lifted(definition)
+            edited, updates = self._lifted(definition)
         else:
             inner = {callee: self._inner(callee) for callee in definitions.callees(definition)}
             renamed = {old: new for old, new in inner.items() if new}
             edited = definitions.copy(definition, renamed) if renamed else None
-        if not (sites := notes_of(graph).all_sites(graph) if graph else []):
-            return edited, stations
+        if not (sites := metadata_of(graph).all_sites(graph) if graph else []):
+            return edited, updates
         source = Source(edited or definition, graph)
         # XLA fuses a step differently if we make it compute a loss that it would otherwise leave out.
         unread = (
             source.unused([tensor for site in sites for tensor in (*site.losses, *site.outputs)]) if compiled else set()
         )
-        stations += [Station(site, source, self._library, unread) for site in sites]
-        return source.with_summaries(sites, unread), stations
+        updates += [InstrumentedStep(site, source, self._library, unread) for site in sites]
+        return source.with_summaries(sites, unread), updates
 
-    def _lifted(self, definition: Any) -> tuple[Any, list[Station]]:
+    def _lifted(self, definition: Any) -> tuple[Any, list[InstrumentedStep]]:
         """Compiled code cannot call back, but a plain call of an inner function can pass its numbers on."""
         edited = None
-        stations: list[Station] = []
+        updates: list[InstrumentedStep] = []
         for callee in sorted(definitions.callees(definition)):
             inner, found = self._edited(callee, True)
             if not found:
                 continue
-            added = inner.signature.output_arg[-sum(station.results for station in found) :]
+            added = inner.signature.output_arg[-sum(update.results for update in found) :]
             if lifted := definitions.lift(edited or definition, callee, self._library.add(inner), added):
-                edited, stations = lifted, stations + found
-                for station in found:
-                    station.lifted = True
+                edited, updates = lifted, updates + found
+                for update in found:
+                    update.lifted = True
             else:
                 warn_once("an update in a loop, a branch or a repeated call inside XLA-compiled code is not recorded.")
-        return edited, stations
+        return edited, updates
 
     def _inner(self, name: str) -> str | None:
         if name not in self._replaced:
-            definition, stations = self._edited(name, False)
+            definition, updates = self._edited(name, False)
             replacement = self._library.add(definition) if definition else None
-            if replacement and stations:
-                self._nests.append(Nest(replacement, definition, stations, self._inputs(name)))
+            if replacement and updates:
+                self._nests.append(Nest(replacement, definition, updates, self._inputs(name)))
                 replacement = self._nests[-1].name
             self._replaced[name] = replacement
         return self._replaced[name]
@@ -104,19 +104,19 @@ class Program:
         with tensors.untaped():
             for nest in self._nests:
                 nest.open(loop)
-            visits = [station.begin(loop) for station in self._stations]
-            for station, visit in zip(self._stations, visits, strict=True):
+            visits = [update.begin(loop) for update in self._updates]
+            for update, visit in zip(self._updates, visits, strict=True):
                 if visit and visit.detail:
-                    station.peek(visit, arguments)
+                    update.peek(visit, arguments)
             yield execute
             rest = iter(outputs[len(self._outputs) :])
-            for station, visit in zip(self._stations, visits, strict=True):
-                results = list(itertools.islice(rest, station.results))
+            for update, visit in zip(self._updates, visits, strict=True):
+                results = list(itertools.islice(rest, update.results))
                 if visit:
-                    station.finish(visit, results, arguments)
-        stepped = [visit.trainee for visit in visits if visit and visit.step]
-        for trainee in stepped + [trainee for nest in self._nests for trainee in nest.close()]:
-            loop.stepped(trainee)
+                    update.finish(visit, results, arguments)
+        stepped = [visit.recorder for visit in visits if visit and visit.step]
+        for recorder in stepped + [recorder for nest in self._nests for recorder in nest.close()]:
+            loop.stepped(recorder)
 
     def _execute(self, function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
         try:
@@ -156,14 +156,14 @@ def noted_graphs(function: Any) -> dict[str, Any]:
 
 
 @guarded
-def _program(function: Any, notes: Notes) -> Program | None:
-    notes.programs[function.name] = None  # also if what follows fails
+def _program(function: Any, metadata: TraceMetadata) -> Program | None:
+    metadata.programs[function.name] = None  # also if what follows fails
     graphs = noted_graphs(function)
     if graphs and not function.call_options.control_captures:
-        notes.programs[function.name] = Program(function, graphs) or None
+        metadata.programs[function.name] = Program(function, graphs) or None
     elif function.call_options.is_stateful and _trains(function.cached_definition):
         warn_once("a training step that was traced before autolog() is not recorded. Call autolog() earlier.")
-    program: Program | None = notes.programs[function.name]
+    program: Program | None = metadata.programs[function.name]
     return program
 
 
@@ -177,8 +177,12 @@ def install(loop: Loop) -> None:
         graph = function._cached_graph
         if graph is None or not context.executing_eagerly():
             return
-        notes = notes_of(graph)
-        if program := notes.programs[function.name] if function.name in notes.programs else _program(function, notes):
+        metadata = metadata_of(graph)
+        if (
+            program := metadata.programs[function.name]
+            if function.name in metadata.programs
+            else _program(function, metadata)
+        ):
             yield from program.run(loop, function, arguments)
 
-    loop.session.hooks.wrap(atomic_function.AtomicFunction, "call_flat", call, "Recording inside tf.function")
+    loop.autologger.hooks.wrap(atomic_function.AtomicFunction, "call_flat", call, "Recording inside tf.function")

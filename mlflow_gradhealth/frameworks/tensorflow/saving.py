@@ -21,7 +21,7 @@ _OPTIMIZER_STATE = re.compile(r"OPTIMIZER_SLOT|optimizer\w*/(?!_trainable_variab
 
 
 def install(loop: Loop) -> None:
-    hooks, checkpoints = loop.session.hooks, loop.session.checkpoints
+    hooks, checkpoints = loop.autologger.hooks, loop.autologger.checkpoints
     moments: deque[Any] = deque(maxlen=8)  # of checkpoints that are being written in the background
 
     def written(prefix: Any, *args: Any, **kwargs: Any) -> None:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from ...capture.digest import SAFE_HIGH, SAFE_LOW
+from ...capture.readings import Numbers
 from ..keras import kinds, optimizers
-from ..keras.trainee import Numbers
 from . import tensors
-from .tensors import SAFE_HIGH, SAFE_LOW, Rows
+from .tensors import Rows
 
 
 class Taps(NamedTuple):
@@ -85,7 +86,7 @@ def read(
         for at in doubtful:
             norms[at] = tensors.norm(given[at])
     named = dict(zip(names, halves, strict=False))
-    numbers = Numbers(norms, named.get("loss"), named.get("lr"), updates=bool(named.get("updates", True)))
+    numbers = Numbers(norms, named.get("loss"), named.get("lr"), accumulating=not named.get("updates", True))
     if "input" in named:
         numbers.input_non_finite = not math.isfinite(named["input"])
     if "output" in named:

@@ -12,22 +12,22 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
+from ...capture.readings import Numbers
 from ...errors import guarded
 from ...hooks import Around, register
 from ...records import State
 from ..keras import forward, kinds
 from ..keras.forward import LOGITS, Look, Trail
 from ..keras.loop import Loop
-from ..keras.trainee import Numbers
-from . import backward, notes, operations, tensors
-from .notes import Traced, notes_of
+from . import backward, metadata, operations, tensors
+from .metadata import Traced, metadata_of
 from .operations import Flow, Op
 from .tensors import ARRAYS
 
 _FEATURE = "Seeing the loss and activations in TensorFlow"
 _OPERATION = 1024  # entries that a note on an operation counts as
 _KEPT_ENTRIES = 1 << 26  # of intermediate results, and of their gradients
-_STRANGER_TAPES = 8  # tapes followed closely before any is seen to train
+_UNTRACKED_TAPES = 8  # tapes followed closely before any is seen to train
 _TOO_LARGE = "the operations and some activations of an eager forward pass that is too large to hold"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
@@ -65,7 +65,7 @@ class _Watch:
     def usable(self, value: Any) -> bool:
         if self.graph is None:
             return tensors.floating(value)
-        return notes.symbolic(value, self.graph) and value.dtype.is_floating and value.shape.rank is not None
+        return metadata.symbolic(value, self.graph) and value.dtype.is_floating and value.shape.rank is not None
 
 
 @dataclass
@@ -86,8 +86,8 @@ class Tapes:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
-        self._budget = _STRANGER_TAPES
-        hooks = loop.session.hooks
+        self._budget = _UNTRACKED_TAPES
+        hooks = loop.autologger.hooks
         hooks.after(tf.GradientTape, "_push_tape", self._pushed, _FEATURE)
         hooks.after(tf.GradientTape, "_pop_tape", self._popped, _FEATURE)
         hooks.wrap(tf.GradientTape, "gradient", self._gradient, _FEATURE)
@@ -103,8 +103,8 @@ class Tapes:
         if thread.muted:  # a tape inside a backward pass recomputes, or differentiates, a part of it
             return
         if tape not in self._watches:
-            recent = [trainee for reference in self._loop.recent if (trainee := reference())]
-            closely = any(trainee.plan().detail for trainee in recent) if recent else self._budget > 0
+            recent = [recorder for reference in self._loop.recent if (recorder := reference())]
+            closely = any(recorder.plan().detail for recorder in recent) if recent else self._budget > 0
             self._budget -= 1
             self._watches[tape] = _Watch(self._loop.thread.depth, closely)
         watch = self._watches[tape]
@@ -158,18 +158,18 @@ class Tapes:
             return None
         flat = tf.nest.flatten(sources)
         places = {kinds.key(v): at for at, v in enumerate(flat) if isinstance(kinds.raw(v), tf.Variable)}
-        usable = tensors.floating if graph is None else partial(notes.symbolic, graph=graph)
+        usable = tensors.floating if graph is None else partial(metadata.symbolic, graph=graph)
         targets = [value for value in tf.nest.flatten(target) if isinstance(value, tf.Tensor) and usable(value)]
         if not places or not targets:
             return None
-        self._budget = _STRANGER_TAPES
-        scaled = notes_of(graph).unscaled if graph else {id(thread.unscaled[0]): thread.unscaled}
+        self._budget = _UNTRACKED_TAPES
+        scaled = metadata_of(graph).unscaled if graph else {id(thread.unscaled[0]): thread.unscaled}
         losses = [] if weighted else [scaled.get(id(value), (None, value))[1] for value in targets]
         request = _Request(watch, {key: flat[at] for key, at in places.items()}, list(places.values()), losses)
         if graph is None:
-            trainee = self._loop.owner(places) or self._loop.unstepped(places)
-            plan, request.probe = trainee.plan(), trainee.plan().probe
-            fresh = not (trainee.stream and trainee.stream.broken)
+            recorder = self._loop.owner(places) or self._loop.unstepped(places)
+            plan, request.probe = recorder.plan(), recorder.plan().probe
+            fresh = not (recorder.stream and recorder.stream.broken)
             if not plan.detail and not (fresh and tensors.non_finite(losses)):
                 return request
         self._look(request, targets)
@@ -194,7 +194,9 @@ class Tapes:
         # An identity ends a custom gradient, which may pass its tensor on where `backward.distinct` cannot see.
         request.extras = [tensor for tensor in flow.intermediates() if flow.producers[id(tensor)].type != "Identity"]
         if not request.probe:
-            wanted = {id(point.tensor) for point in look.points} if self._loop.session.options.log_activations else ()
+            wanted = (
+                {id(point.tensor) for point in look.points} if self._loop.autologger.options.log_activations else ()
+            )
             request.extras = [tensor for tensor in request.extras if id(tensor) in wanted]
 
     @guarded
@@ -211,13 +213,15 @@ class Tapes:
             # Keras's losses take the logits behind a softmax, which then is no part of the step.
             outputs = [getattr(output, "_keras_logits", output) for output in outputs]
             inputs = [
-                tensor for tensor in inputs if tensor.op.type == "Placeholder" or notes.safe_to_read(tensor, flow)
+                tensor for tensor in inputs if tensor.op.type == "Placeholder" or metadata.safe_to_read(tensor, flow)
             ]
-            outputs = [tensor for tensor in outputs if notes.safe_to_read(tensor, flow)]
+            outputs = [tensor for tensor in outputs if metadata.safe_to_read(tensor, flow)]
             through = [pair for pair in through if watch.usable(pair[1])]
             edges = (request.losses, inputs, outputs)
-            traced = Traced(request.variables, gradients, *edges, request.look, flow, through, notes.replica_number())
-            notes_of(watch.graph).passes.append(traced)
+            traced = Traced(
+                request.variables, gradients, *edges, request.look, flow, through, metadata.replica_number()
+            )
+            metadata_of(watch.graph).passes.append(traced)
 
     def _ran(
         self, request: _Request, gradients: dict[int, Any], through: list[Any], inputs: list[Any], outputs: list[Any]
@@ -228,7 +232,7 @@ class Tapes:
             numbers.loss = sum(float(tensors.host(loss).sum(dtype=np.float64)) for loss in request.losses)
         numbers.input_non_finite, numbers.output_non_finite = tensors.non_finite(inputs), tensors.non_finite(outputs)
         look = self._digested(request, through, numbers) if request.look else None
-        loop.add_pass(keys, numbers, look)
+        loop.add_pass(keys, numbers, look, filter(None, tensors.ids(gradients.values())))
         thread.last = (numbers, list(gradients.values()))
         if loop.owner(keys) is None:
             self._unstepped(list(request.variables.values()), keys, list(gradients.values()), numbers, look)
@@ -251,7 +255,7 @@ class Tapes:
             look.sightings += flow.passage(norms)
         if flow and numbers.broken:
             look.sightings += flow.birth(lambda tensor: tensors.norm(tensor) if tensors.floating(tensor) else None)
-        wanted = self._loop.session.options.log_activations
+        wanted = self._loop.autologger.options.log_activations
         return look.digested(ARRAYS, [point.tensor if wanted else None for point in look.points])
 
     def _unstepped(
@@ -259,7 +263,7 @@ class Tapes:
     ) -> None:
         """The update, if the script makes one by hand, comes between now and its next backward pass."""
         loop = self._loop
-        trainee = loop.unstepped(keys)
+        recorder = loop.unstepped(keys)
         shapes = map(kinds.shape, variables)
         gradients = [
             tensors.rows(g, shape) if isinstance(g, tf.IndexedSlices) else g
@@ -267,11 +271,12 @@ class Tapes:
         ]
         numbers = Numbers([None if gradient is None else tensors.norm(gradient) for gradient in gradients])
         numbers.absorb(of_pass)
-        if step := trainee.begin(ARRAYS, variables, keys, look, broken=numbers.broken):
-            trainee.count_step(step)
-            kept = gradients if step.detail else []
-            loop.finish_later(keys, partial(trainee.finish, step, numbers, lambda: kept, look))
-            loop.stepped(trainee)
+        if step := recorder.begin(ARRAYS, variables, keys, look, broken=numbers.broken):
+            recorder.count(step)
+            if step.detail:
+                step.detail.read_gradients(ARRAYS, dict(zip(keys, gradients, strict=True)), None)
+            loop.finish_later(keys, partial(recorder.end, step, numbers, None, look))
+            loop.stepped(recorder)
 
 
 def _add_op_callback(callback: Callable[..., Any]) -> Callable[[], object]:
@@ -301,9 +306,9 @@ def _variable_tensors(variables: dict[int, Any], ops: Sequence[Op], graph: Any) 
     made = {id(tensor) for op in ops for tensor in op.outputs}
     read = {handles.get(id(op.inputs[0])) for op in ops if op.type in operations.READS}
     unread = [key for key in raws if key not in read]
-    strangers = [t for op in ops for t in op.inputs if id(t) not in made and tensors.floating(t)] if unread else []
+    outside = [t for op in ops for t in op.inputs if id(t) not in made and tensors.floating(t)] if unread else []
     for key, value in zip(unread, ARRAYS.read([raws[key] for key in unread]), strict=True):
-        for tensor in strangers:
+        for tensor in outside:
             same = tensor.shape == value.shape and id(tensor) not in handles
             if same and np.array_equal(ARRAYS.sample(tensor, 64), ARRAYS.sample(value, 64), equal_nan=True):
                 handles[id(tensor)] = key
@@ -315,7 +320,7 @@ def _clipped(_: Any, *args: Any, **kwargs: Any) -> None:
     """If these are the gradients of the last backward pass, keep their norm."""
     given = {id(value) for value in tf.nest.flatten(args[0] if args else kwargs.get("t_list", kwargs.get("t")))}
     if not tf.executing_eagerly():
-        for one in notes_of(tf.compat.v1.get_default_graph()).passes[-2:]:
+        for one in metadata_of(tf.compat.v1.get_default_graph()).passes[-2:]:
             one.clipped |= any(id(gradient) in given for gradient in one.gradients.values() if gradient is not None)
     elif thread.last and any(id(gradient) in given for gradient in thread.last[1] if gradient is not None):
         (numbers, gradients), thread.last = thread.last, None
@@ -330,7 +335,7 @@ def scaled(result: Any, _: Any, loss: Any) -> None:
     if tf.executing_eagerly():
         thread.unscaled = (result, loss)
     else:
-        notes_of(tf.compat.v1.get_default_graph()).unscaled[id(result)] = (result, loss)
+        metadata_of(tf.compat.v1.get_default_graph()).unscaled[id(result)] = (result, loss)
 
 
 install: Callable[[Loop], object] = Tapes

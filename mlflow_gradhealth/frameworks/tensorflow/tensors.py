@@ -1,7 +1,7 @@
 """Reads tensors and variables without leaving a trace on a tape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,10 @@ from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from ...recording.digest import Digest, count_zeros, other_axes, sample_stride, vector_norm
+from ...capture.digest import SAFE_HIGH, SAFE_LOW, Digest, count_zeros, other_axes, sample_stride, vector_norm
 from ...records import State
 from ..keras import kinds
 
-SAFE_LOW, SAFE_HIGH = 1e-15, 1e18  # outside this range of norms, float32 squares vanish or overflow
 _SMALL = 4096
 _LINE = 2**8 * 3 * 5
 untaped = record.stop_recording
@@ -34,6 +33,11 @@ def floating(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind == "f"
     return isinstance(value, EagerTensor) and value.dtype.is_floating
+
+
+def ids(gradients: Iterable[Any]) -> list[int | None]:
+    """Never used twice, unlike `id`. None for an array."""
+    return [getattr(getattr(g, "values", g), "_id", None) for g in gradients if g is not None]
 
 
 def on_host(value: Any) -> bool:
@@ -139,17 +143,10 @@ class TensorFlowArrays:
         return Digest(size, total, length, size - _count(value), broken, low, high, sample)
 
     def _sparse_digest(self, gradient: Rows, limit: int) -> Digest:
-        """As if it were dense, but for the sample, which is of the stored entries."""
-        size, count = math.prod(gradient.shape), gradient.shape[0]
-        low, high = np.zeros(count), np.zeros(count)
-        values = gradient.values[:, None] if len(gradient.shape) == 1 else gradient.values
-        stored = self.digest(values, 0, limit)
-        if not isinstance(stored, Digest):
-            return Digest(size, 0.0, 0.0, size, 0, low, high, np.zeros(1))
-        indices = np.asarray(gradient.indices)
-        low[indices], high[indices] = stored.unit_min, stored.unit_max
-        zeros = size - stored.size + stored.zeros
-        return Digest(size, stored.total, stored.norm, zeros, stored.non_finite, low, high, stored.sample)
+        stored = self.digest(gradient.values[:, None] if len(gradient.shape) == 1 else gradient.values, 0, limit)
+        return Digest.of_rows(
+            stored if isinstance(stored, Digest) else None, np.asarray(gradient.indices), gradient.shape
+        )
 
 
 def _count(value: Any) -> int:

@@ -7,14 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...capture.readings import Numbers
 from ...errors import guarded, warn_once
 from ...hooks import Around
 from ..keras import kinds, optimizers
 from ..keras.forward import Look
 from ..keras.loop import Loop
-from ..keras.trainee import Numbers, Step, Trainee
-from . import notes, summary, tapes, tensors
-from .notes import Site, notes_of
+from ..keras.recorder import OpenStep, Recorder
+from . import metadata, summary, tapes, tensors
+from .metadata import Site, metadata_of
 from .summary import Summary, Taps
 from .tensors import ARRAYS
 
@@ -30,7 +31,7 @@ class Updates:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._wrapped: list[int] = []  # ids of optimizers that a loss scaler is calling now, on any replica's thread
-        self._applied: weakref.WeakKeyDictionary[Trainee, list[int | None]] = weakref.WeakKeyDictionary()
+        self._applied: weakref.WeakKeyDictionary[Recorder, list[int | None]] = weakref.WeakKeyDictionary()
 
     def apply(self, optimizer: Any, gradients: Any, variables: Sequence[Any], run: Callable[[], Any]) -> Around:
         """`run` makes the update. The hook has used up any iterators, so nothing here may fail before it is yielded."""
@@ -60,8 +61,8 @@ class Updates:
             warn_once("a step under a distribution strategy is recorded only inside a tf.function.")
             return None
         keys = [kinds.key(variable) for variable in variables]
-        trainee = self._loop.trainee(optimizer, keys)
-        given = [getattr(getattr(g, "values", g), "_id", None) for g in gradients if g is not None]
+        recorder = self._loop.recorder(optimizer, keys)
+        given = tensors.ids(gradients)
         gradients = _converted(gradients, variables)
         if not gradients:
             return None
@@ -70,21 +71,21 @@ class Updates:
             found = summary.summarize(optimizer, variables, Taps([gradients]), rate=not own_rate)
             present = [gradient is not None for gradient in found.gradients]
             numbers = summary.read(optimizer, found.vector._numpy(), found.names, present, lambda: found.gradients)
-            look = self._loop.take_passes(keys, numbers)
-            if numbers.passes is None and None not in given and given == self._applied.get(trainee):
+            look = self._loop.take_passes(keys, numbers, given)
+            if numbers.passes is None and None not in given and given == self._applied.get(recorder):
                 numbers.passes = 0
-            self._applied[trainee], tapes.thread.last = given, None
-            step = trainee.begin(ARRAYS, variables, keys, look, broken=numbers.broken)
-        return (trainee, step, numbers, found, look) if step else None
+            self._applied[recorder], tapes.thread.last = given, None
+            step = recorder.begin(ARRAYS, variables, keys, look, broken=numbers.broken)
+        return (recorder, step, numbers, found, look) if step else None
 
     @guarded
-    def _finish(self, trainee: Trainee, step: Step, numbers: Numbers, found: Summary, look: Look | None) -> None:
+    def _finish(self, recorder: Recorder, step: OpenStep, numbers: Numbers, found: Summary, look: Look | None) -> None:
         with tensors.untaped():
-            if numbers.lr is None and kinds.is_a(trainee.optimizer(), "BaseOptimizer") and thread.rate is not None:
+            if numbers.lr is None and kinds.is_a(recorder.optimizer(), "BaseOptimizer") and thread.rate is not None:
                 rate = kinds.raw(thread.rate)
                 numbers.lr = None if tf.is_symbolic_tensor(rate) else float(tensors.host(rate).reshape(-1)[0])
-            trainee.finish(step, numbers, lambda: found.gradients, look)
-        self._loop.stepped(trainee)
+            recorder.end(step, numbers, lambda: found.gradients, look)
+        self._loop.stepped(recorder)
 
     @guarded
     def _note(self, optimizer: Any, gradients: list[Any], variables: list[Any]) -> tuple[Any, ...] | None:
@@ -95,7 +96,7 @@ class Updates:
         if replicas > 1 and not isinstance(strategy, tf.distribute.MirroredStrategy):
             warn_once(f"training under {type(strategy).__name__} is not recorded.")
             return None
-        noted, replica = notes_of(graph), notes.replica_number()
+        noted, replica = metadata_of(graph), metadata.replica_number()
         earlier = [site for site in noted.sites if site.optimizer and site.optimizer() is optimizer]
         turn = noted.applies[id(optimizer), replica]
         noted.applies[id(optimizer), replica] += 1
@@ -114,7 +115,7 @@ class Updates:
             if one.replica == replica and not keys.isdisjoint(one.variables.keys() - one.applied):
                 one.applied |= keys
                 site.passes.append(one)
-        self._loop.trainee(optimizer, keys)
+        self._loop.recorder(optimizer, keys)
         return graph, site, replicas
 
     @guarded

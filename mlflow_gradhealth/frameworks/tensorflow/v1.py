@@ -12,16 +12,17 @@ from tensorflow.python.client.session import BaseSession
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.training.optimizer import Optimizer
 
+from ...capture.readings import Numbers
 from ...errors import guarded
 from ...hooks import Around
 from ...records import INPUT
 from ..keras import kinds
 from ..keras.forward import Look
 from ..keras.loop import Loop
-from ..keras.trainee import Numbers, Step, Trainee
+from ..keras.recorder import OpenStep, Recorder
 from . import operations, tensors
+from .instrumented import IMPURE
 from .operations import Flow
-from .stations import IMPURE
 from .tensors import TensorFlowArrays
 from .updates import Updates
 
@@ -52,7 +53,7 @@ class _Update:
     flow: Flow | None = None
     passes: int | None = None
     others: list[Any] = field(default_factory=list)  # trainable variables that the loss uses and it leaves out
-    trainee: Trainee | None = None
+    recorder: Recorder | None = None
     peeks: dict[int, Any] = field(default_factory=dict)  # by the place of the point
 
 
@@ -171,7 +172,7 @@ class _Slices:
 class Sessions:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._updates = loop, Updates(loop)
-        hooks = loop.session.hooks
+        hooks = loop.autologger.hooks
         hooks.after(gradients_util, "_GradientsHelper", self._differentiated, _FEATURE)
         hooks.wrap(Optimizer, "apply_gradients", self._apply, _FEATURE)
         hooks.wrap(BaseSession, "run", self._run, _FEATURE)
@@ -215,26 +216,28 @@ class Sessions:
         for (update, step, look), values in zip(begun, ours, strict=True):
             self._finish(update, step, look, values, session.graph.version)
 
-    def _begin(self, graph: Any, notes: _Notes, run: Any, fetches: Any, feed: Any) -> list[tuple[_Update, Step, Any]]:
+    def _begin(
+        self, graph: Any, notes: _Notes, run: Any, fetches: Any, feed: Any
+    ) -> list[tuple[_Update, OpenStep, Any]]:
         effects = [_effects(notes, op) for op in _fetched(graph, fetches)]
         self._loop.loads.initialised(key for _, keys in effects for key in keys)
         updates = list({update: None for triggered, _ in effects for update in triggered})
         if not updates:
             return []
         for update in notes.updates:
-            if update.trainee is None or update.trainee.loop is not self._loop:
-                update.trainee = self._loop.trainee(update.optimizer, list(map(kinds.key, update.variables)), False)
+            if update.recorder is None or update.recorder.autologger is not self._loop.autologger:
+                update.recorder = self._loop.recorder(update.optimizer, list(map(kinds.key, update.variables)), False)
         begun, arrays = [], SessionArrays(run)
         for update in updates:
-            assert update.trainee
+            assert update.recorder
             if update.fetches is None:
                 _study(update, graph)
-            update.trainee.layout.learn([*update.variables, *update.others], update.look)
+            update.recorder.layout.learn([*update.variables, *update.others], update.look)
             if update.global_step is not None:
-                update.trainee.count = partial(lambda variable: int(run(variable)), update.global_step)
+                update.recorder.global_step = partial(lambda variable: int(run(variable)), update.global_step)
             try:
-                step = update.trainee.begin(arrays, update.variables, list(map(kinds.key, update.variables)), None)
-                wanted = step and step.detail and self._loop.session.options.log_activations
+                step = update.recorder.begin(arrays, update.variables, list(map(kinds.key, update.variables)), None)
+                wanted = step and step.detail and self._loop.autologger.options.log_activations
                 values = run(update.peeks, feed) if wanted and update.peeks else {}
             except (tf.errors.OpError, ValueError, TypeError, RuntimeError):
                 return []  # variables that are not initialised, or a bad feed: the user's own call will say so
@@ -244,8 +247,8 @@ class Sessions:
         return begun
 
     @guarded
-    def _finish(self, update: _Update, step: Step, look: Look | None, values: dict[str, Any], size: int) -> None:
-        assert update.trainee
+    def _finish(self, update: _Update, step: OpenStep, look: Look | None, values: dict[str, Any], size: int) -> None:
+        assert update.recorder
         given = values["gradients"] | update.constants["gradients"]
         gradients = [_gradient(given.get(at), kinds.shape(v)) for at, v in enumerate(update.variables)]
         numbers = Numbers([None if g is None else tensors.norm(g) for g in gradients], passes=update.passes)
@@ -256,10 +259,10 @@ class Sessions:
             numbers.lr = float(values["lr"])
         if "unclipped" in values:
             numbers.before_clipping = math.hypot(*(tensors.norm(_gradient(g, ())) for g in values["unclipped"]))
-        if look and update.flow and step.plan.probe and 0 in numbers.norms:
+        if look and update.flow and step.plan.probe and 0 in (numbers.norms or ()):
             look.sightings += update.flow.flat()
-        update.trainee.finish(step, numbers, lambda: gradients, look)
-        self._loop.stepped(update.trainee)
+        update.recorder.end(step, numbers, lambda: gradients, look)
+        self._loop.stepped(update.recorder)
 
 
 def _fetched(graph: Any, fetches: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""What every framework shares: counting steps, the schedule, statistics, rows and checkpoints."""

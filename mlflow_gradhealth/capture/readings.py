@@ -1,0 +1,159 @@
+"""What an adapter hands to the capture core: host numbers only, never its tensors."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..records import Nonlinearity, Role, Row, State
+from .digest import Digest
+
+Norms = list[float | None]  # one for each parameter; None where there is no gradient
+Names = Sequence[tuple[str, str]]  # each parameter with its layer
+
+
+class Plan(NamedTuple):
+    """What to measure at a step."""
+
+    step: int
+    detail: bool  # digests of parameters and activations
+    probe: bool  # also the more expensive look at the backward graph, which gives events
+
+
+class LayerInfo(NamedTuple):
+    """A row of `records.LAYERS`."""
+
+    layer: str
+    kind: str
+    role: Role = Role.OTHER
+    curve: Nonlinearity | None = None
+    ran: bool | None = None
+    dropout: float | None = None
+
+
+class WeightInfo(NamedTuple):
+    """A row of `records.WEIGHTS`."""
+
+    parameter: str
+    layer: str
+    shape: tuple[int, ...]
+    dtype: str
+    fan_in: int | None
+    trainable: bool
+    holder: str
+    registered: bool
+    weight_decay: float | None
+
+
+@dataclass(slots=True)
+class ParameterReading:
+    parameter: str
+    layer: str
+    weight: Digest | State  # before the update; a state where there is no digest
+    grad: Digest | State
+    after: np.ndarray | None = None  # the weights after the update, at the positions of `weight.sample`
+    lr: float | None = None
+    backward_grad_norm: float | None = None
+    carried_grad_norm: float | None = None
+
+
+@dataclass(slots=True)
+class ActivationReading:
+    layer: str
+    output: Digest
+    curve: Nonlinearity | None = None
+    grad_norm: float | State = State.UNAVAILABLE  # `State.NONE` if no gradient arrived
+
+
+@dataclass
+class Detail:
+    """What a detail step has beyond its `Numbers`."""
+
+    weights: list[WeightInfo]
+    settings: dict[str, object]  # of the optimizer
+    layers: list[LayerInfo] = field(default_factory=list)  # in execution order
+    parameters: list[ParameterReading] = field(default_factory=list)
+    activations: list[ActivationReading] = field(default_factory=list)
+    events: list[Row] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+    batch_size: int | None = None
+    processes: int = 1
+
+    def moved(self) -> bool:
+        """Whether the update changed any weight."""
+        return any(
+            r.after is not None and isinstance(r.weight, Digest) and r.after.tobytes() != r.weight.sample.tobytes()
+            for r in self.parameters
+        )
+
+
+@dataclass(slots=True)
+class Numbers:
+    """What every step comes to."""
+
+    norms: Norms | None = None  # None if the gradients cannot be read
+    loss: float | None = None
+    lr: float | None = None
+    unclipped: Norms | None = None  # if `norms` were taken after clipping
+    before_clipping: float | None = None  # their total
+    after_clipping: float | None = None  # the total, if `norms` were taken before clipping
+    skipped: bool = False
+    accumulating: bool = False  # the optimizer only added these gradients up, so this is no step
+    input_non_finite: bool | None = None
+    output_non_finite: bool | None = None
+    passes: int | None = None
+    graph_size: int | None = None
+    unseen: str | None = None  # what is missing here, and why
+
+    @property
+    def grad_norm(self) -> float | None:
+        return total_norm(self.norms or ()) if self.before_clipping is None else self.before_clipping
+
+    @property
+    def clipped_grad_norm(self) -> float | None:
+        return self.after_clipping if self.before_clipping is None else total_norm(self.norms or ())
+
+    @property
+    def broken(self) -> bool:
+        return not self.skipped and not math.isfinite(sum(filter(None, self.norms or ())) + (self.loss or 0.0))
+
+    def absorb(self, other: "Numbers") -> None:
+        """Count another backward pass as part of this step."""
+        if other.loss is not None:
+            self.loss = (self.loss or 0.0) + other.loss
+        if other.passes is not None:
+            self.passes = (self.passes or 0) + other.passes
+        if other.input_non_finite is not None:
+            self.input_non_finite = self.input_non_finite or other.input_non_finite
+        if other.output_non_finite is not None:
+            self.output_non_finite = self.output_non_finite or other.output_non_finite
+
+
+class InTransit(Protocol):
+    """Numbers that are on their way from a device, or from other ranks."""
+
+    lag: int  # steps after which they are waited for
+
+    def ready(self) -> bool:
+        """May be called on any thread, so it must not touch the device."""
+
+    def numbers(self) -> Numbers: ...
+
+
+@dataclass(slots=True)
+class Step:
+    plan: Plan
+    time: float
+    names: Names
+    logged_loss: float | None = None  # from `log_loss`
+    detail: Detail | None = None
+
+
+def total_norm(norms: Iterable[float | None]) -> float | None:
+    if not (present := [norm for norm in norms if norm is not None]):
+        return None
+    total = math.hypot(*present)
+    # `hypot` lets an infinity hide a NaN.
+    return math.nan if total == math.inf and any(map(math.isnan, present)) else total

@@ -1,0 +1,89 @@
+"""Decides which steps get detail, and notices the anomalies that deserve a closer look."""
+
+import math
+
+from .readings import Numbers, Plan
+
+_DENSE = 4
+_BURST = (1, 2, 6, 16)  # steps after an anomaly
+_SPIKE = math.log(8)
+_LR_JUMP = 1.9
+_LONGEST_REST = 2000
+
+
+class Schedule:
+    """Unless it is `adaptive` it depends on the step alone, so that the ranks of a job agree on it."""
+
+    def __init__(self, first_step: int, every: int | None) -> None:
+        self._first, self._every, self.adaptive = first_step, every, True
+        self._next_detail = self._next_probe = first_step
+        self._extra: set[int] = set()
+
+    def plan(self, step: int) -> Plan:
+        if step in self._extra:
+            return Plan(step, True, True)
+        regular = step == self._first or (step % self._every == 0 if self._every else step >= self._next_detail)
+        return Plan(step, regular, regular and step >= self._next_probe)
+
+    def take(self, step: int) -> Plan:
+        plan = self.plan(step)
+        age = step - self._first
+        self._extra.discard(step)
+        if step >= self._next_detail:
+            self._next_detail = step + (1 if age < _DENSE else min(1 + age // 4, max(100, age // 200)))
+        if plan.probe and step >= self._next_probe:
+            self._next_probe = step + max(1, min(2 * age, 5000))
+        return plan
+
+    def look_closer(self, anomaly: int) -> None:
+        if self.adaptive:
+            self._extra.update(anomaly + offset for offset in _BURST)
+
+
+class AnomalyDetector:
+    """Watches the numbers of each step for an anomaly. It rests longer after each, so noisy runs stay cheap."""
+
+    def __init__(self) -> None:
+        self._seen = self._rest_until = self._rest = 0
+        self._log_norm = self._loss = self._loss_noise = 0.0
+        self._lr: float | None = None
+        self._idle: int | None = None
+        self.broken = False  # a NaN or infinity was seen
+
+    def is_anomaly(self, numbers: Numbers) -> bool:
+        loss, norm, lr, norms = numbers.loss, numbers.grad_norm, numbers.lr, numbers.norms or []
+        idle = norms.count(None) + norms.count(0.0)
+        self._seen += 1
+        if not math.isfinite((loss or 0.0) + (norm or 0.0)):
+            first, self.broken = not self.broken, True
+            return first
+        odd = self._norm_jumped(norm) | self._loss_jumped(loss) | self._lr_jumped(lr) | self._idle_rose(idle)
+        if not odd or self._seen < self._rest_until:
+            return False
+        self._rest = min(max(8, 2 * self._rest), _LONGEST_REST)
+        self._rest_until = self._seen + self._rest
+        return True
+
+    def _norm_jumped(self, norm: float | None) -> bool:
+        if not norm:
+            return False
+        rise = math.log(norm) - self._log_norm
+        self._log_norm += rise * max(0.1, 1 / self._seen)
+        return self._seen > 1 and rise > _SPIKE
+
+    def _loss_jumped(self, loss: float | None) -> bool:
+        if loss is None:
+            return False
+        rise, noise = loss - self._loss, self._loss_noise
+        self._loss += rise * max(0.1, 1 / self._seen)
+        self._loss_noise += 0.1 * (abs(rise) - noise)
+        return self._seen > _DENSE and rise > max(6 * noise, abs(self._loss))
+
+    def _lr_jumped(self, lr: float | None) -> bool:
+        before, self._lr = self._lr, lr
+        return self._seen > _DENSE and bool(before and lr and not 1 / (4 * _LR_JUMP) < lr / before < _LR_JUMP)
+
+    def _idle_rose(self, idle: int) -> bool:
+        most = idle if self._idle is None or self._seen == 2 else self._idle  # a zero factor idles step 0 only
+        self._idle = max(most, idle)
+        return idle > most

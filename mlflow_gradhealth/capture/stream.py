@@ -1,0 +1,120 @@
+"""The steps of one model under one optimizer in one attempt, from their numbering until they are rows."""
+
+import itertools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ..config import Options
+from ..errors import warn_once
+from ..export.writer import Writer
+from ..records import EVENTS, Event
+from .readings import Detail, InTransit, Numbers, Plan, Step
+from .rows import RowBuilder
+from .schedule import AnomalyDetector, Schedule
+
+# What may wait for the writer. Beyond it the training thread builds the rows, so that memory stays bounded.
+_BACKLOG, _DETAIL_WEIGHT = 16_384, 1024  # ordinary steps, and how many of them a detail step counts as
+_NO_LOSS = "the loss, which this loop does not show (call mlflow_gradhealth.log_loss(value) before each update)"
+
+
+class Stream:
+    """Call `begin` once for each step, and `add` in the same order."""
+
+    def __init__(self, key: str, first_step: int, options: Options, writer: Writer) -> None:
+        self.key, self.first_step, self.next_step = key, first_step, first_step
+        self.checksums: Callable[[], Sequence[int]] = tuple  # of the trained weights as they are now, if still there
+        self.entries = 0  # in the trained weights
+        self.moved_time = 0.0  # when an update was last seen to move them, or first to break them
+        self.broken = False  # a NaN or infinity has been recorded
+        self.review_due = False  # a fault may be certain now
+        self.schedule = Schedule(first_step, options.log_every_n_steps)
+        self._writer, self._detector = writer, AnomalyDetector()
+        self._rows = RowBuilder(key, options, writer.put)
+        self._in_transit: deque[tuple[Step, InTransit]] = deque()
+        self._arrived: deque[tuple[Step, Numbers, bool]] = deque()
+        self._backlog = 0
+        self._receiving, self._building = threading.RLock(), threading.RLock()
+        self._unseen: set[str] = set()
+        self._events = itertools.count(1)
+
+    def begin(self) -> Plan:
+        self.next_step += 1
+        return self.schedule.take(self.next_step - 1)
+
+    def add(self, step: Step, numbers: Numbers | InTransit) -> None:
+        with self._receiving:
+            if isinstance(numbers, Numbers):
+                self.receive(wait=True)
+                self._take(step, numbers)
+            else:
+                self._in_transit.append((step, numbers))
+        if self._backlog > _BACKLOG:
+            self.build_rows()
+
+    def receive(self, wait: bool = False) -> None:
+        """Take in the steps whose numbers have come, and those that have lagged for long enough."""
+        with self._receiving:
+            waiting = self._in_transit
+            while waiting and (wait or len(waiting) >= waiting[0][1].lag or waiting[0][1].ready()):
+                step, numbers = waiting.popleft()
+                self._take(step, numbers.numbers())
+
+    def collect(self) -> None:
+        """On the writer's thread, which never waits for a device or for the training thread."""
+        if self._in_transit and self._receiving.acquire(blocking=False):
+            try:
+                while self._in_transit and self._in_transit[0][1].ready():
+                    step, numbers = self._in_transit.popleft()
+                    self._take(step, numbers.numbers())
+            finally:
+                self._receiving.release()
+        self.build_rows()
+
+    def build_rows(self) -> None:
+        if self._arrived and self._building.acquire(timeout=5):  # a signal handler may have interrupted its holder
+            try:
+                self._backlog = 0
+                self._rows.add([self._arrived.popleft() for _ in range(len(self._arrived))])
+            finally:
+                self._building.release()
+
+    def event(self, step: int, kind: Event, **columns: object) -> None:
+        row = {"stream": self.key, "step": step, "number": next(self._events), "kind": kind.value}
+        self._writer.put(EVENTS, [row | columns])
+
+    def unseen(self, what: str, kind: Event = Event.UNSEEN) -> None:
+        """Say once what cannot be recorded, as a noun phrase. The diagnosis repeats it."""
+        if what not in self._unseen:
+            self._unseen.add(what)
+            self.event(self.first_step, kind, text=what)
+            warn_once(f"not recorded: {what}. The rest is.")
+
+    def _take(self, step: Step, numbers: Numbers) -> None:
+        if step.logged_loss is not None:
+            numbers.loss = step.logged_loss
+        if numbers.unseen or (numbers.loss is None and any(numbers.norms or ())):
+            self.unseen(numbers.unseen or _NO_LOSS)
+        anomaly = not numbers.skipped and self._detector.is_anomaly(numbers)
+        if anomaly:
+            self.schedule.look_closer(step.plan.step)
+        if self._detector.broken and not self.broken:
+            self.broken = self.review_due = True
+            self.moved_time = step.time
+        if step.detail:
+            self._take_detail(step, step.detail)
+        self._arrived.append((step, numbers, anomaly))
+        before, self._backlog = self._backlog, self._backlog + (_DETAIL_WEIGHT if step.detail else 1)
+        if before < _BACKLOG // 2 <= self._backlog:
+            self._writer.collect_soon()
+
+    def _take_detail(self, step: Step, detail: Detail) -> None:
+        self.review_due |= step.plan.step == self.first_step
+        self.entries = sum(math.prod(weight.shape) for weight in detail.weights if weight.trainable)
+        if detail.moved():
+            self.moved_time = step.time
+        for event in detail.events:
+            self.event(step.plan.step, **event)
+        for what in detail.unseen:
+            self.unseen(what)

@@ -1,1 +1,0 @@
-"""Turns what a framework measured into rows, and carries them off the training thread."""
