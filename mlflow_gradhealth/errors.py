@@ -64,6 +64,8 @@ def forget_warnings() -> None:
 
 def report_fault(where: str, error: Exception) -> None:
     global last_fault
+    if isinstance(error, TrainingStopped):  # the user asked for it
+        raise error
     last_fault = (where, time.time())
     if os.environ.get("MLFLOW_GRADHEALTH_STRICT"):
         swallowed.append(error)
@@ -83,8 +85,6 @@ def guarded(function: Callable[P, R], where: str = "") -> Callable[P, R | None]:
     def guard(*args: P.args, **kwargs: P.kwargs) -> R | None:
         try:
             return function(*args, **kwargs)
-        except TrainingStopped:
-            raise
         except Exception as error:
             report_fault(where or getattr(function, "__qualname__", "a hook"), error)
             return None

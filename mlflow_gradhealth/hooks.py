@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import wrapt
 
-from .errors import guarded, warn_once
+from .errors import guarded, report_fault, warn_once
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -23,13 +23,6 @@ def register(
 ) -> T:
     """Give `callback` to a library's own way of adding one, as in `register(node.register_hook, callback)`."""
     return add(shell(guarded(callback)), *args, **kwargs)
-
-
-def _advance(steps: Around, result: Any) -> Any:
-    try:
-        return steps.send(result)
-    except StopIteration:
-        return None
 
 
 class Hooks:
@@ -51,20 +44,30 @@ class Hooks:
         """
 
         where = f"the hook on {getattr(original, '__qualname__', original)}"
-        start, advance = guarded(hook, where), guarded(_advance, where)
         close = guarded(lambda steps: steps.close(), where)
 
+        # The guards are written out, since this runs at every step.
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not self.active or (steps := start(original, *args, **kwargs)) is None:
-                return original(*args, **kwargs)
-            instead = advance(steps, None)
+            steps = instead = None
+            try:
+                if self.active:
+                    instead = next(steps := hook(original, *args, **kwargs), None)
+            except Exception as error:
+                report_fault(where, error)
             try:
                 result = instead() if instead else original(*args, **kwargs)
             except BaseException:
-                close(steps)
+                if steps:
+                    close(steps)
                 raise
-            advance(steps, result)
+            try:
+                if steps:
+                    steps.send(result)
+            except StopIteration:
+                pass
+            except Exception as error:
+                report_fault(where, error)
             return result
 
         return wrapper

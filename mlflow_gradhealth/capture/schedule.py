@@ -27,10 +27,13 @@ class Schedule:
 
     def take(self, step: int) -> Plan:
         plan = self.plan(step)
+        if not plan.detail:
+            return plan
         age = step - self._first
         self._extra.discard(step)
         if step >= self._next_detail:
-            self._next_detail = step + (1 if age < _DENSE else min(1 + age // 4, max(100, age // 200)))
+            longest = max(100, min(age // 10, 500), age // 200)
+            self._next_detail = step + (1 if age < _DENSE else min(1 + age // 4, longest))
         if plan.probe and step >= self._next_probe:
             self._next_probe = step + max(1, min(2 * age, 5000))
         return plan

@@ -88,7 +88,7 @@ class Writer:
         tables = self._drain()
         self._spool(tables, last)
         now = time.monotonic()
-        pause = min(max(FIRST_UPLOAD_SECONDS, (now - self._started) / 4), LAST_UPLOAD_SECONDS)
+        pause = min(max(FIRST_UPLOAD_SECONDS, (now - self._started) / 2), LAST_UPLOAD_SECONDS)
         news = False
         try:
             news = bool(self._streams) and self._observer.see(tables | self._stream_table(), urgent)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -43,7 +44,9 @@ class Inspection:
         model = hash(frozenset(map(id, leaves)))
         self._whole = True  # it is known where the model ends
         if forward.saw(self._start):
-            self._modules = [entry for entry in forward.thread.trail if entry[0] > self._start and numbers]
+            self._modules = [
+                *takewhile(lambda entry: numbers and entry[0] > self._start, reversed(forward.thread.trail))
+            ][::-1]
             if len(forward.trails) >= _MOST_TRAILS:
                 forward.trails.clear()
             forward.trails[model] = (names, [(bisect_left(numbers, mark), seen) for mark, seen in self._modules])

@@ -19,6 +19,8 @@ def _find(path: str) -> Any:
 no_dispatch = _find("_C._DisableTorchDispatch")
 no_function_modes = _find("_C.DisableTorchFunction")
 set_grad_enabled = _find("_C._set_grad_enabled")
+dispatch_modes = _find("_C._len_torch_dispatch_stack")
+function_modes = _find("_C._len_torch_function_stack")
 dispatch_keys = _find("_C._dispatch_keys")
 PYTHON_KEY = _find("_C.DispatchKey.Python")
 is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor")
@@ -29,5 +31,6 @@ next_node_number = _find("autograd._get_sequence_nr")
 foreach_norm = _find("_foreach_norm")
 never_compiled = _find("_disable_dynamo")  # it sets an attribute, so it takes a function and not a method
 frames = _find("_C._dynamo.eval_frame")
+frame_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback")  # None outside compiled functions
 forward_hooks = _find("nn.modules.module._global_forward_hooks")
 forward_hooks_with_kwargs = _find("nn.modules.module._global_forward_hooks_with_kwargs")

@@ -44,7 +44,10 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     # A CPU would copy each tensor to float64. But looking costs it nothing, so only doubtful norms are taken again.
     dtype, most = (None, _CPU_SUM) if first.dtype in _WIDE else (torch.float32, _CPU_PIECE)
     whole = [tensor if tensor.numel() <= most else _norms_of_pieces(tensor, dtype) for tensor in tensors]
-    vector = torch.stack(internals.foreach_norm(whole, 2, dtype))
+    if len(whole) == 1 and dtype is None and first.is_contiguous():  # twice as fast
+        vector = (flat := whole[0].view(-1)).dot(flat).sqrt().view(1)
+    else:
+        vector = torch.stack(internals.foreach_norm(whole, 2, dtype))
     values = vector.tolist()
     if min(values) > SAFE_LOW and sum(values) < SAFE_HIGH:
         return vector

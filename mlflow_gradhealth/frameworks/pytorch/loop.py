@@ -112,9 +112,10 @@ class Loop:
             return
         roots = args[0] if args else kwargs.get("tensors")
         roots = [roots] if isinstance(roots, Tensor) else roots if isinstance(roots, (list, tuple)) else []
-        if not (roots and all(isinstance(root, Tensor) and root.requires_grad for root in roots)):
-            return
-        if self._is_for_inputs(kwargs.get("inputs")):
+        for root in roots or [None]:
+            if not (isinstance(root, Tensor) and root.requires_grad):
+                return
+        if (inputs := kwargs.get("inputs")) is not None and self._is_for_inputs(inputs):
             self._forward.thread.backwards += 1
             self._forward.deaf_to_gradients = True
             try:
@@ -171,8 +172,9 @@ class Loop:
         one = BackwardPass(None, thread.scale)
         thread.scale, writes = None, self._job.writes()
         # This is the step's one wait for the device. It comes now, while the graph still shows where a NaN was born.
-        if writes and weights is None and not source and all(r.numel() == 1 and tensors.readable(r) for r in roots):
-            one.loss = sum(map(tensors.number, roots))
+        if writes and weights is None and not source:
+            losses = [tensors.number(root) for root in roots if root.numel() == 1 and tensors.readable(root)]
+            one.loss = sum(losses) if len(losses) == len(roots) else None
         if isinstance(source, BackwardPass):
             one.loss, one.scale, source.loss = source.loss, source.scale, 0.0
         broken = not math.isfinite(one.loss or 0.0) and self._is_first_nan(pending)
@@ -282,7 +284,7 @@ class Loop:
                 thread.in_closure = False
             if not measured:  # LBFGS calls again, at trial points
                 measured = True
-                self.before_update(optimizer)
+                guarded(self.before_update)(optimizer)
             return result
 
         if len(args) > 1:
@@ -295,7 +297,6 @@ class Loop:
         if not thread.depth and not self.autologger.claimed():
             self.after_update(optimizer)
 
-    @guarded
     def before_update(self, optimizer: Optimizer, skipped: bool = False) -> None:
         thread, recorder = self.thread, self._recorder(optimizer)
         thread.steps += 1
@@ -315,10 +316,7 @@ class Loop:
         recorder.thread, recorder.backwards = threading.get_ident(), thread.backwards
         recorder.before_update(passes, pending.take_clips(ids) if pending.clips else [], count, skipped)
 
-    @guarded
     def after_update(self, optimizer: Optimizer) -> None:
-        if tensors.capturing():
-            return
         thread, recorder = self.thread, self._recorder(optimizer)
         if thread.backwards != recorder.backwards:  # LBFGS has tried other points
             thread.pending.take(recorder.ids)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,24 +39,29 @@ class Measurement:
     ) -> None:
         self._ids, self._present = ids, [grad is not None for grad in grads]
         given = grads if all(self._present) else [grad for grad in grads if grad is not None]
-        self._available = all(map(tensors.readable, given))
+        vector = tensors.plain_norms(given)
+        self._available = vector is not None or all(map(tensors.readable, given))
+        if vector is None and given and self._available:
+            vector = tensors.norms(given)
         self.known = known = Numbers(passes=len(passes))  # what the host has already
         losses = [one.loss for one in passes]
         known.loss = sum(losses) if losses and None not in losses else None  # type: ignore[arg-type]
-        singles = {"loss_scale": passes[-1].scale} if passes else {}
-        if optimizer is not None:
-            found = vars(optimizer)  # a loss scaler leaves unscaling and skipping to a fused optimizer
-            singles["scale"], singles["overflow"] = found.get("grad_scale"), found.get("found_inf")
-            if isinstance(lr := optimizer.param_groups[0].get("lr"), Tensor):
-                singles["lr"] = lr
-            elif lr is not None:
-                known.lr = float(lr)
-        parts = [tensors.norms(given), *(clip.norms for clip in clips)] if given and self._available else []
-        self._clips = [(clip.ids, id(optimizer) in clip.unscaled) for clip in clips] if parts else []
-        self._singles = [name for name, value in singles.items() if value is not None]
-        if self._singles or len(parts) > 1:
-            parts = [_joined(parts, [singles[name] for name in self._singles])]
-        self._slot = ring.put(parts[0]) if parts else None
+        lr = optimizer.param_groups[0].get("lr") if optimizer is not None else None
+        singles = {"loss_scale": passes[-1].scale} if passes and passes[-1].scale is not None else {}
+        if (overflow := getattr(optimizer, "found_inf", None)) is not None:
+            # A loss scaler leaves unscaling and skipping to a fused optimizer.
+            singles |= {"overflow": overflow} | (
+                {} if optimizer.grad_scale is None else {"scale": optimizer.grad_scale}
+            )
+        if isinstance(lr, Tensor):
+            singles["lr"] = lr
+        elif lr is not None:
+            known.lr = float(lr)
+        self._singles, self._clips = list(singles), []
+        if singles or (clips and vector is not None):
+            self._clips = [(clip.ids, id(optimizer) in clip.unscaled) for clip in clips if vector is not None]
+            vector = _joined([] if vector is None else [vector, *(clip.norms for clip in clips)], [*singles.values()])
+        self._slot = None if vector is None else ring.put(vector)
 
     def expect(self, expected: Expected) -> None:
         self._expected, self.lag = expected, _SHARDED_LAG
@@ -69,11 +75,13 @@ class Measurement:
         known, count = self.known, len(self._singles)
         singles = dict(zip(self._singles, values[-count:], strict=True)) if count else {}
         loss_scale, scale = singles.get("loss_scale", 1.0), singles.get("scale", 1.0)
-        numbers = Numbers(None, None if known.loss is None else known.loss / loss_scale, singles.get("lr", known.lr))
-        numbers.skipped = known.skipped or bool(singles.get("overflow"))
-        numbers.passes, numbers.graph_size = known.passes, known.graph_size
-        numbers.input_non_finite, numbers.output_non_finite = known.input_non_finite, known.output_non_finite
-        if self._available:
+        numbers = known
+        if singles:
+            loss, skipped = known.loss and known.loss / loss_scale, known.skipped or bool(singles.get("overflow"))
+            numbers = replace(known, loss=loss, lr=singles.get("lr", known.lr), skipped=skipped)
+        if len(values) == len(self._ids) and not (singles or self._clips):
+            numbers.norms = values
+        elif self._available:
             rest = iter(values)
             norms = numbers.norms = [next(rest) / scale if there else None for there in self._present]
             before: dict[int, float] = {}

@@ -56,7 +56,7 @@ class Pending:
 
     def drop_spent(self, held: Any) -> None:
         """After an update. `held()` gives the parameters that some optimizer may yet update."""
-        if any(one.reached or one.running for one in self.passes):
+        if [one for one in self.passes if one.reached or one.running]:
             ids = held()
             self.passes = deque((one for one in self.passes if one.running or one.reached & ids), _MOST)
         else:

@@ -125,7 +125,11 @@ class Recorder(StepRecorder):
             self.finish(*opened)
             if self.stream and opened[0].detail:
                 self.stream.receive()
-        self.plan_ahead()
+        if opened and (stream := self.stream) and self._coming and stream.schedule.adaptive:  # the run is the same
+            self._coming = stream.schedule.plan(stream.next_step)
+            self._forward.want(id(self), self._coming.detail)
+        else:
+            self.plan_ahead()
         if self.peers is None or not (self.run and self.run.options.stop_on):
             self.between_steps()
             return

@@ -85,10 +85,10 @@ def real(tensor: Tensor) -> Tensor:
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """The L2 norm of each, as one vector on the first one's device. A few operations, however many they are."""
+    if (vector := plain_norms(tensors)) is not None:
+        return vector
     with quiet():
         kinds = [(tensor.device, tensor.dtype, tensor.layout) for tensor in tensors]
-        if len(set(kinds)) == 1 and kinds[0][1].is_floating_point and kinds[0][2] is torch.strided:
-            return kernels.norms(tensors)
         found: list[Any] = [None] * len(tensors)
         for kind in set(kinds):
             places = [at for at, other in enumerate(kinds) if other == kind]
@@ -98,6 +98,19 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(found)
 
 
+def plain_norms(tensors: Sequence[Any]) -> Tensor | None:
+    """The usual case, in the fewest calls. None unless all are plain, dense and alike."""
+    if len(kinds := {(type(t), t.device, t.dtype, t.layout, t.requires_grad) for t in tensors}) != 1:
+        return None
+    kind, _, dtype, layout, requires_grad = kinds.pop()
+    if not (kind is Tensor and dtype.is_floating_point and layout is torch.strided and readable(tensors[0])):
+        return None
+    if not (requires_grad or internals.dispatch_modes() or internals.function_modes()):
+        return kernels.norms(tensors)
+    with quiet():
+        return kernels.norms(tensors)
+
+
 def norm(tensor: Tensor) -> float:
     """Waits for the device."""
     return float(norms([tensor]).tolist()[0])
@@ -105,7 +118,9 @@ def norm(tensor: Tensor) -> float:
 
 def number(tensor: Tensor) -> float:
     """Waits for the device."""
-    with internals.no_dispatch(), internals.no_function_modes():
+    if not (internals.dispatch_modes() or internals.function_modes()):
+        return float(tensor.item())
+    with quiet():
         return float(tensor.item())
 
 

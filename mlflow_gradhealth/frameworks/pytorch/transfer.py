@@ -20,9 +20,8 @@ class Slot:
 
     __slots__ = ("_device", "_row", "_values")
 
-    def __init__(self, row: np.ndarray, device: torch.device) -> None:
-        self._row, self._device = row, device
-        self._values: list[float] | None = None
+    def __init__(self, row: Any, device: Any, values: list[float] | None = None) -> None:
+        self._row, self._device, self._values = row, device, values
 
     def ready(self) -> bool:
         if self._values is None and _NOT_YET not in (values := self._row.tolist()):
@@ -31,22 +30,23 @@ class Slot:
 
     def values(self) -> list[float]:
         """Waits for the device."""
-        if not self.ready() and self._device.type not in ("cpu", *kernels.TRACED):
+        if self._values is None and not self.ready():
             torch.accelerator.synchronize(self._device)
-        self._values = self._values or self._row.tolist()
-        return self._values
+            self._values = self._row.tolist()
+        return self._values or []
 
 
 class Ring:
     """Rows of host memory that a device writes into while the host goes on."""
 
     def __init__(self) -> None:
-        self._kind: tuple[Any, ...] = ()
         self._rings: dict[tuple[Any, ...], list[tuple[Tensor, np.ndarray]]] = {}
         self._slots: list[Slot | None] = [None] * RING_STEPS
         self._next = 0
 
     def put(self, vector: Tensor) -> Slot:
+        if vector.is_cpu or vector.device.type in kernels.TRACED:  # neither has a copy that does not wait
+            return Slot(None, None, vector.tolist())
         at = self._next = (self._next + 1) % RING_STEPS
         if earlier := self._slots[at]:
             earlier.values()

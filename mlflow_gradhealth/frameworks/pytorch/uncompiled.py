@@ -9,22 +9,28 @@ from ...hooks import Function
 from . import internals
 
 
-def uncompiled(original: Function, hooked: Function, needless: Function = lambda *_: False) -> Function:
+def uncompiled(original: Function, hooked: Function, needless: Function | None = None) -> Function:
     """`hooked` in eager code, unless that is `needless` for the arguments. The compiler sees `original` alone."""
-    eager = hidden(hooked)
+    eager = internals.never_compiled(lambda *args, **kwargs: hooked(*args, **kwargs))
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or needless(*args):
+        if torch.compiler.is_compiling() or (needless and needless(*args)):
             return original(*args, **kwargs)
-        return eager(*args, **kwargs)
+        return (eager if internals.frame_callback() else hooked)(*args, **kwargs)
 
     # A compiled function that breaks here runs this frame next; it must not be compiled as one of its own.
     return skipped(wrapper, callees=False)
 
 
 def hidden(hook: Function) -> Function:
-    return internals.never_compiled(lambda *args, **kwargs: hook(*args, **kwargs))
+    """`hook` runs eagerly, also inside compiled code."""
+    eager = internals.never_compiled(lambda *args: hook(*args))
+
+    def wrapper(*args: Any) -> Any:
+        return eager(*args) if torch.compiler.is_compiling() or internals.frame_callback() else hook(*args)
+
+    return skipped(wrapper, callees=False)
 
 
 def skipped(function: Function, callees: bool = True) -> Function:
