@@ -86,7 +86,7 @@ def of_run(tables: Tables, run_id: str) -> Tables:
     """A failure checkpoint that was saved before the server had made the run has a made-up id in its URI."""
     if (saves := tables.get(SAVES.name)) is None:
         return tables
-    own = pc.not_equal(saves["action"], "loaded")
+    own = pc.is_in(saves["action"], pa.array(["rescued", "uploaded"]))
     for name in ("uri", "fingerprint"):
         renamed = pc.replace_substring_regex(saves[name], "^runs:/pending-[0-9a-f]+/", f"runs:/{run_id}/")
         saves = saves.set_column(saves.schema.get_field_index(name), name, pc.if_else(own, renamed, saves[name]))

@@ -36,7 +36,7 @@ def economies(request, monkeypatch):
     gc.freeze()
     # The report takes longer than these trainings. Files with the oddest records still draw it.
     folder, file = request.path.parts[-2:]
-    if folder in ("diagnosis", "pytorch", "tf") and file not in ("test_unusual.py", "test_rules.py"):
+    if folder in ("contract", "diagnosis", "pytorch", "tf") and file not in ("test_unusual.py", "test_rules.py"):
         monkeypatch.setattr(publishing, "publish", lambda reader, verdict: None)
 
 

@@ -35,9 +35,10 @@ def in_pool_worker(hooks: Hooks, end: Callable[[str], object]) -> None:
 
     def terminated(_: int, frame: FrameType) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if (task := _pool_task(list(frames(frame)))) is None:
+            return  # it has left its loop, and is ending its run already
         try:
-            task = _pool_task(list(frames(frame)))
-            end("FINISHED" if task and task.f_code.co_name in ("worker", "get", "put") else "KILLED")
+            end("FINISHED" if task.f_code.co_name in ("worker", "get", "put") else "KILLED")
         finally:
             signal.raise_signal(signal.SIGTERM)
 

@@ -12,6 +12,7 @@ from .runs import Runs
 
 class _Logged(threading.local):
     loss: float | None = None
+    lent: float | None = None  # to backward passes that an optimizer may yet apply
 
 
 class Autologger(Runs):
@@ -27,11 +28,17 @@ class Autologger(Runs):
     def log_loss(self, value: float) -> None:
         self._logged.loss = (self._logged.loss or 0.0) + value
 
-    def take_loss(self) -> float | None:
-        """The sum of what this thread has logged since its last step."""
-        if (loss := self._logged.loss) is not None:
-            self._forget_loss()
+    def take_loss(self, certain: bool) -> float | None:
+        """What this thread has logged since its last step. An optimizer may yet step if not `certain`."""
+        logged = self._logged
+        loss, logged.loss = logged.loss, None
+        if loss is not None or logged.lent is not None:
+            total = (loss or 0.0) + (logged.lent or 0.0)
+            loss, logged.lent = (total, None) if certain else (loss, total)
         return loss
 
+    def forget_lent_loss(self) -> None:
+        self._logged.lent = None
+
     def _forget_loss(self) -> None:
-        self._logged.loss = None
+        self._logged.loss = self._logged.lent = None

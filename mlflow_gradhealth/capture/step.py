@@ -37,7 +37,9 @@ class StepRecorder:
         self.certain = optimizer is not None  # that its steps are steps
         self.run: RunRecorder | None = None
         self.stream: Stream | None = None
-        self._streams: weakref.WeakKeyDictionary[RunRecorder, Stream] = weakref.WeakKeyDictionary()
+        self._streams: weakref.WeakValueDictionary[int, Stream] = (
+            weakref.WeakValueDictionary()
+        )  # by id(run), which outlives them
         self._loads_seen = 0
         self._held_back: list[tuple[Step, Numbers | InTransit]] = []
         self._unnumbered = 0
@@ -77,7 +79,7 @@ class StepRecorder:
         if not self.certain:
             return Plan(self._unnumbered, *[self._unnumbered in _HELD_BACK_DETAIL] * 2)
         run = self.autologger.active_run()
-        stream = self.stream if run is self.run else self._streams.get(run) if run else None
+        stream = self.stream if run is self.run else self._streams.get(id(run))
         if stream is None or self._loads_seen != self.autologger.checkpoints.loads:
             return FIRST
         return stream.schedule.plan(stream.next_step)
@@ -95,12 +97,12 @@ class StepRecorder:
             return True
         if (run := run or autologger.active_run() or self._first_run()) is None:
             return False
-        stream = self.stream if self.stream and run is self.run else self._streams.get(run)
+        stream = self.stream if self.stream and run is self.run else self._streams.get(id(run))
         if stream is None or self._loads_seen != checkpoints.loads:
             checkpoints.training_begins(run, in_our_run=False)
             outcome = checkpoints.examine(self.samples, self._loads_seen, run)
             self._loads_seen = checkpoints.loads
-            stream = self._streams[run] = self._resume(run, stream, outcome)
+            stream = self._streams[id(run)] = self._resume(run, stream, outcome)
             stream.checksums = self._checksums
             if lost := outcome.lost:
                 checkpoints.mattered(lost, run)
@@ -117,7 +119,7 @@ class StepRecorder:
         else:
             plan = self.plan()
             self._unnumbered += 1
-        return Step(plan, time.time(), self.names, self.autologger.take_loss())
+        return Step(plan, time.time(), self.names, self.autologger.take_loss(self.certain))
 
     def finish(self, step: Step, numbers: Numbers | InTransit) -> None:
         if self.stream:
@@ -134,6 +136,7 @@ class StepRecorder:
         self.certain |= bool(held_back)
         if held_back and self.prepare(self.run if self.run and not self.run.closed else None):
             assert self.run and self.stream
+            self.autologger.forget_lent_loss()
             for step, numbers in held_back:
                 step.plan, self.run.latest = self.stream.begin(), self.stream
                 self.finish(step, numbers)

@@ -74,6 +74,7 @@ _BRIEF = {
     "steps": ["step", "loss", "lr", "grad_norm", "grad_state", "step_time"],
     "parameters": ["step", "parameter", "grad_state", "grad_norm", "weight_std", "update_ratio"],
     "activations": ["step", "layer", "state", "mean", "std", "zero_fraction", "dead_fraction", "grad_norm"],
+    "signals": ["step", "layer", "name", "value"],
 }
 
 

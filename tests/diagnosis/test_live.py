@@ -1,11 +1,15 @@
+import sys
 import threading
 
 import mlflow
 import pytest
+import torch
+from IPython import InteractiveShell
 
 import mlflow_gradhealth
 from mlflow_gradhealth import TrainingStopped, diagnose, history
 from mlflow_gradhealth._autolog import window
+from mlflow_gradhealth.analytics import rules
 from tests.support import mlp, record, train
 
 LATE = 137
@@ -89,3 +93,33 @@ def test_a_thinned_window_still_finds_the_fault(monkeypatch):
     heard = []
     record(lambda: train(mlp(), steps=200, before=Spoiler()), on_finding=heard.append)
     assert [(finding.rule, finding.step) for finding in heard] == [("non-finite", LATE)]
+
+
+def test_a_finding_is_printed_under_the_cell_that_caused_it_and_names_its_model(capsys, monkeypatch, workspace):
+    monkeypatch.setenv("IPYTHONDIR", str(workspace))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell puts its own there
+    shell = InteractiveShell.instance(user_ns={"train": train, "mlp": mlp, "Spoiler": Spoiler})
+    try:
+        mlflow_gradhealth.autolog()
+        printed = []
+        for cell in ("train(mlp(), steps=30)", "train(mlp(1), steps=150, before=Spoiler())", "train(mlp(2), steps=30)"):
+            shell.run_cell(f"losses = {cell}").raise_error()
+            printed.append([line for line in capsys.readouterr().err.splitlines() if line.startswith("gradhealth")])
+        mlflow_gradhealth.autolog(disable=True)
+        assert not shell.events.callbacks["post_run_cell"]
+    finally:
+        InteractiveShell.clear_instance()
+    told = f"gradhealth  critical  non-finite  from step {LATE}, first in (input)  (Sequential#2 / Adam)"
+    assert printed == [[], [told], []]
+
+
+def test_waiting_for_one_models_verdict_does_not_judge_all_the_others_again(monkeypatch):
+    def training():
+        models = [mlp(seed) for seed in range(5)]
+        for model, optimizer in [(model, torch.optim.Adam(model.parameters())) for model in models]:
+            train(model, optimizer, 1)
+        assert len(judged) == 5
+
+    judged, judge = [], rules.judge
+    monkeypatch.setattr(rules, "judge", lambda *arguments: judged.append(None) or judge(*arguments))
+    record(training, stop_on="warning")

@@ -152,3 +152,18 @@ def test_gradhealth_run_records_a_script_that_knows_nothing_of_us(workspace, tra
     assert ("FileNotFoundError" in process.stderr) == (code == 1)
     assert (only_run().info.run_name, only_run().info.status) == ("train", status)
     assert_every_row_once(only_run().info.run_id)
+
+
+def test_a_pool_workers_run_is_ended_whole_when_the_pool_is(server, trainer):
+    trainer("""
+        import multiprocessing, sys
+
+        autolog()
+        sys.modules["__main__"].work = work = lambda steps: job.train(steps)
+        work.__module__, work.__qualname__ = "__main__", "work"
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.map(work, [30, 30])
+    """).ends()
+    run = only_run()
+    assert (run.info.status, run.data.tags["gradhealth.status"]) == ("FINISHED", "healthy")
+    assert_every_row_once(run.info.run_id)

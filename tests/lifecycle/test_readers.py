@@ -143,7 +143,7 @@ def test_a_run_that_was_whole_is_read_again_when_a_second_process_writes_without
         from mlflow_gradhealth import _autolog
 
         autolog(store_uri="sqlite:///own.db")
-        with _autolog._session.runs.directed_to(server.RunAddress(mlflow.get_tracking_uri(), "{run_id}")):
+        with _autolog._autologger.fluent.directed_to(server.RunAddress(mlflow.get_tracking_uri(), "{run_id}")):
             job.inputs[:] = np.nan
             job.train(5)
     """).ends()

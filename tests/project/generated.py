@@ -2,9 +2,11 @@
 
 from mlflow_gradhealth import records
 from mlflow_gradhealth.analytics.rules import RULES
+from mlflow_gradhealth.capture.signals import SIGNALS
 from tests.support import ROOT
 
 MARK = "<!-- Below this line the page is written by `make docs`. -->\n"
+WHEN = {True: "At the first detail step, and when it changes", False: "At every detail step"}
 
 
 def rules():
@@ -15,10 +17,14 @@ def rules():
 
 
 def statistics():
-    for kind in ("steps", "parameters", "activations"):
+    for kind in ("steps", "parameters", "activations", "signals"):
         fields = getattr(records, kind.upper()).fields[1:]
         rows = "".join(f"| `{field.name}` | {field.doc} |\n" for field in fields)
         yield f"## `{kind}`\n\n| Column | Meaning |\n|---|---|\n{rows}"
+    rows = "".join(
+        f"| `{one.name}{'.…' * one.family}` | {one.meaning} | {WHEN[one.on_change]} |\n" for one in SIGNALS.values()
+    )
+    yield f"| Name | Meaning | Stored |\n|---|---|---|\n{rows}"
 
 
 def pages():

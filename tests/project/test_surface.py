@@ -18,6 +18,7 @@ SIGNATURES = {
     "ignore=None on_finding=None stop_on=None save_on_failure=False disable=False silent=False",
     "watch": "model optimizer=None",
     "flush": "",
+    "log_loss": "value",
     "history": "run_id kind=steps * layers=None steps=None",
     "diagnose": "run_id",
     "compare": "run_id baseline=None",
@@ -58,6 +59,7 @@ COLUMNS = {
         update_norm update_ratio update_shrink stalled_fraction""",
     "activations": f"""{STREAM} step layer state mean std max zero_fraction non_finite units samples unit_range
         dead_fraction saturated_fraction histogram grad_state grad_norm""",
+    "signals": f"{STREAM} step layer name value",
     "findings": f"run_id rule severity layer step message advice {LINKS} {STREAM}",
     "checkpoints": "step uri url status verified action host path time attempt",
     "runs": "run_id run_name status finding peak_lr final_loss steps baselines start_time url",
@@ -89,7 +91,7 @@ def test_rules():
 
 def test_columns_views_keys_tags_and_artifacts():
     run_id = record(lambda: train(mlp()))
-    frames = {kind: gh.history(run_id, kind) for kind in ("steps", "parameters", "activations")}
+    frames = {kind: gh.history(run_id, kind) for kind in ("steps", "parameters", "activations", "signals")}
     frames |= {"findings": gh.diagnose(run_id), "checkpoints": gh.checkpoints(run_id), "runs": gh.scan("test")}
     database = sa.inspect(open_store(mlflow.get_tracking_uri()).engine)
     for name, columns in COLUMNS.items():

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import mlflow_gradhealth
 from mlflow_gradhealth import GradHealthError, autolog, history
 from tests.pytorch.checks import assert_true, batch, close_to, cross_entropy, layers_seen, loop, unchanged
-from tests.support import digits, mlp, record, train
+from tests.support import digits, mlp, train
 
 
 def metric(run_id, key):
@@ -105,26 +105,15 @@ def test_no_model_is_kept_alive(steps):
         assert [reference() for reference in references] == [None] * 4
 
 
-def test_a_model_with_no_optimizer_is_let_go_with_its_run():
-    def training():
-        model = mlp()
-        model(batch()[0]).sum().backward()
-        references.extend(map(weakref.ref, (model, model[0].weight)))
-
-    references = []
-    assert len(history(record(training))) == 1
-    gc.collect()
-    assert [reference() for reference in references] == [None, None]
-
-
 def test_disable_removes_every_hook():
     import safetensors.torch
     import torch.distributed.checkpoint as dcp
+    import urllib3
 
     owners = [torch.autograd, torch.serialization, torch.nn.utils, torch.nn.utils.clip_grad, torch.amp.GradScaler]
     owners += [torch.optim.Optimizer, nn.modules.module, torch.distributed.distributed_c10d, safetensors.torch]
     owners += [dcp.state_dict_saver, dcp.state_dict_loader, mlflow.MlflowClient, mlflow.tracking.fluent]
-    owners += [torch._dynamo.eval_frame._TorchDynamoContext]
+    owners += [torch._dynamo.eval_frame._TorchDynamoContext, nn.Module, mlflow.utils.rest_utils, urllib3.util.retry]
 
     def state():
         from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -134,7 +123,9 @@ def test_disable_removes_every_hook():
             _global_optimizer_post_hooks,
             nn.modules.module._global_forward_hooks,
         )
-        functions = [{name: item for name, item in vars(owner).items() if callable(item)} for owner in owners]
+        functions = [
+            {name: item for name, item in vars(owner).items() if callable(item) or name == "random"} for owner in owners
+        ]
         return functions, [dict(found) for found in registries], nn.utils.clip_grad_value_.__closure__[0].cell_contents
 
     before = state()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from mlflow_gradhealth.records import ACTIVATIONS, PARAMETERS, STEPS, STREAMS, Field
+from mlflow_gradhealth.records import ACTIVATIONS, PARAMETERS, SIGNALS, STEPS, STREAMS, Field
 from mlflow_gradhealth.store import open_store
 from mlflow_gradhealth.store.tables import CHECKPOINTS, FINDINGS, ORIGINS, RUNS
 
@@ -19,6 +19,7 @@ VIEWS = {
         ACTIVATIONS,
         "One row for each layer's output at each detail step. The input is `(input)`.",
     ),
+    "gradhealth_signals": (SIGNALS, "One row for each value of a [signal](statistics.md#signals)."),
     "gradhealth_findings": (FINDINGS, "One row for each finding, as `diagnose` gives them."),
     "gradhealth_checkpoints": (CHECKPOINTS, "One row for each checkpoint, as `checkpoints` gives them."),
     "gradhealth_origins": (ORIGINS, "One row for each run and each address of its server that it was read from."),

@@ -17,7 +17,10 @@ from mlflow_gradhealth.store.tables import metadata
 from mlflow_gradhealth.views import publishing
 from tests import postgres
 
-VIEWS = [f"gradhealth_{name}" for name in ("runs", "steps", "parameters", "activations", "findings", "checkpoints")]
+VIEWS = [
+    f"gradhealth_{name}"
+    for name in ("runs", "steps", "parameters", "activations", "signals", "findings", "checkpoints")
+]
 DAY = 86400
 
 
@@ -83,6 +86,7 @@ def training(steps, *, began, nan_at=None, lr=0.01, layer="dense", ended=True):
         "layer": [{"layer": layer, "step": 0, "position": 0, "kind": "Linear", "role": "dense", "ran": True}],
         "weight": [named | shape | {"step": 0, "position": 0, "trainable": True, "registered": True}],
         "event": [{"step": steps[-1], "number": 0, "kind": "ended"}] if ended else [],
+        "signal": [{"step": steps[0], "layer": "", "name": "batch_size", "value": 32.0}],
         "step": [],
         "parameter": [],
         "activation": [],

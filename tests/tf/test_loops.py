@@ -351,3 +351,25 @@ def test_v1_monitored_session_with_dropout_clipping_and_a_grouped_update():
     assert steps[["loss", "grad_norm"]].to_numpy() == pytest.approx(np.array(seen), rel=1e-5)
     assert list(steps["clipped_grad_norm"]) == pytest.approx([0.01] * 4, rel=1e-5)
     assert list(steps["lr"]) == pytest.approx([0.01, 0.005, 0.0025, 0.00125])
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_clipping_before_an_update_by_hand_and_a_pass_that_is_thrown_away(by_hand):
+    def training():
+        model, optimizer = mlp(), keras.optimizers.SGD(0.1)
+        for x, y in batches(3):
+            for scale in (1,) if by_hand else (7, 1):
+                with tf.GradientTape() as tape:
+                    loss = scale * cross_entropy()(y, model(x))
+                gradients = tape.gradient(loss, model.weights)
+            losses.append(float(loss))
+            if not by_hand:
+                optimizer.apply(gradients, model.weights)
+                continue
+            for weight, gradient in zip(model.weights, tf.clip_by_global_norm(gradients, 0.05)[0], strict=True):
+                weight.assign_sub(gradient)
+
+    losses = []
+    steps = gh.history(record(training))
+    assert steps["loss"].tolist() == pytest.approx(losses)
+    assert not by_hand or steps["clipped_grad_norm"].tolist() == pytest.approx([0.05] * 3, rel=1e-4)

@@ -104,7 +104,7 @@ class Recorder(StepRecorder):
         values = dict(zip(wanted, step.arrays.read(list(wanted.values())), strict=True))
         step.detail.read_weights(step.arrays, values)
         whole = all(key in values for key in step.keys)
-        if whole and self.certain and sum(math.prod(kinds.shape(v)) for v in wanted.values()) <= _KEPT_ENTRIES:
+        if whole and sum(math.prod(kinds.shape(v)) for v in wanted.values()) <= _KEPT_ENTRIES:
             step.weights = {key: (wanted[key], value) for key, value in values.items()}
 
     def count(self, step: OpenStep) -> Step:

@@ -84,6 +84,8 @@ class DetailReader:
                 ran.append((call, name, module)) if call else idle.append((name, module))
         ran.sort(key=lambda entry: entry[0].order)
         self._read_input(sorted(entries, key=lambda entry: entry[:2]), ran[0][0].order if ran else None)
+        for module in (*layout.roots, *(module for _, _, module in ran[:1])):
+            forward.seen(module).takes_input = True
         self.first_layer = next((forward.seen(module) for _, name, module in ran if name in owning), None)
         functions = {(f.after, f.operation): f.call for look in self._inspections[::-1] for f in look.functions}
         for call, name, module in ran:

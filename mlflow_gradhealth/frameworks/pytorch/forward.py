@@ -57,7 +57,7 @@ class Call:
 class Seen:
     """Our notes on a module, kept apart from it so that copies and pickles stay clean."""
 
-    __slots__ = ("budget", "calls", "is_layer", "module", "owners")
+    __slots__ = ("budget", "calls", "is_layer", "module", "owners", "takes_input")
 
     def __init__(self, module: nn.Module, forget: Callable[[Any], object]) -> None:
         self.module = weakref.ref(module, forget)
@@ -65,7 +65,7 @@ class Seen:
         self.is_layer = whole and not isinstance(module, nn.modules.loss._Loss)
         self.owners: weakref.WeakSet[Owner] | None = None
         self.calls: list[Call] = []
-        self.budget = _UNTRACKED_CALLS
+        self.budget, self.takes_input = _UNTRACKED_CALLS, False
 
     def take(self, reader: int) -> Call | None:
         """The call that best stands for this step: the one that the gradient reached, else one in training mode."""
@@ -113,6 +113,10 @@ class ForwardWatch:
         hooks.after(nn.Module, "_replicate_for_data_parallel", self._replicated, "Activations under DataParallel")
         hooks.on_remove(self._switch)
         autologger.on_change.append(self.expect_newcomers)
+        autologger.on_fork.append(self._forked)
+
+    def _forked(self) -> None:
+        self._switching, self._wanted_by = threading.RLock(), set()  # another thread may have held the lock
 
     def want(self, who: object, wanted: bool) -> None:
         if wanted != (who in self._wanted_by):
@@ -238,7 +242,8 @@ class ForwardWatch:
         call.batch_size = kinds.batch_size(module, next(tensors.within(first), None))
         if not self._autologger.options.log_activations:
             return
-        if (given := next(tensors.floating(first), None)) is not None and given.grad_fn is None and given.ndim:
+        given = next(tensors.floating(first), None) if seen.takes_input or not seen.owners else None
+        if given is not None and given.grad_fn is None and given.ndim:
             call.input = self._reduce(given, 1 if given.ndim > 3 else -1, reuse=True)
         result = next((t for t in tensors.floating(output) if t.ndim), None) if seen.is_layer else None
         if result is None:

@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -53,7 +52,7 @@ class Inspection:
         elif model in forward.trails:
             earlier, places = forward.trails[model]
             self._modules = [(numbers[place - 1] + 1, seen) for place, seen in _aligned(earlier, places, names)]
-            same = len(commonprefix([earlier, names]))
+            same = _in_common(earlier, names)
             self._whole = earlier == names or all(place < same for place, seen in places if seen.owners)
         else:
             self._modules, self._whole = self._by_weights(), False
@@ -137,13 +136,17 @@ class Inspection:
         return self._trail[index][1] if index < len(self._marks) else None
 
 
+def _in_common(a: Sequence[str], b: Sequence[str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, a, b)))
+
+
 def _aligned(earlier: Sequence[str], places: Trail, now: Sequence[str]) -> Iterator[tuple[int, Seen]]:
     """Where each module returns in a graph that the hook did not see, from where it did in an earlier one.
 
     `places` count the operations before each return. The two graphs may differ in one stretch.
     """
-    head = len(commonprefix([earlier, now]))
-    tail = len(commonprefix([earlier[head:][::-1], now[head:][::-1]]))
+    head = _in_common(earlier, now)
+    tail = _in_common(earlier[head:][::-1], now[head:][::-1])
     before = reached = 0
     for place, seen in places:
         # A layer that did nothing then is the likeliest to have made the operations that are new.

@@ -237,6 +237,7 @@ class Loop:
             unstepped.after_backward(one)
             if unstepped.certain:
                 thread.pending.passes.clear()
+                self._forward.thread.updates += 1
                 self._forward.stepped()
 
     def _note_leaves(self, thread: Thread, one: BackwardPass, leaves: list[Tensor], partial: bool) -> bool:

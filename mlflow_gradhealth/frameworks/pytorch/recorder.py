@@ -24,7 +24,7 @@ from .forward import ForwardWatch, Seen
 from .job import Job
 from .layout import Layout, Model
 from .measurement import Measurement
-from .passes import BackwardPass, Clip
+from .passes import BackwardPass, Clip, marks
 from .peers import Peers
 from .registry import alive
 from .transfer import Ring
@@ -86,7 +86,8 @@ class Recorder(StepRecorder):
         self, step: Step, measurement: Measurement, passes: Sequence[BackwardPass], first: bool, observed: bool
     ) -> None:
         """Begin what the step's plan asks for."""
-        self._open, carried, known = (step, measurement), self.clearing.updated(), measurement.known
+        self._open, known = (step, measurement), measurement.known
+        carried = self.clearing.updated() if self.certain else ([], None, set())
         if not step.plan.detail:
             return
         self._discover(self.held(), passes)
@@ -163,6 +164,7 @@ class Recorder(StepRecorder):
         if list(map(id, held)) != self._ids:
             self._discover(held, passes)
             self._name(self._layout())
+            self.clearing.most_reached = sum(mark is not None for mark in marks(held))
             self.in_pieces = any(shards.is_distributed(p) or shards.is_flattened(p) for p in held)
             if self.optimizer() is not None and self._job.channel:
                 self.peers = Peers(self._job, held, self.updates_done() or 0, self.autologger.options.log_every_n_steps)

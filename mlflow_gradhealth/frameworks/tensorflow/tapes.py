@@ -35,6 +35,7 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 class _PerThread(threading.local):
     unscaled: tuple[Any, Any] = (None, None)  # the last scaled loss, and the plain one
     last: tuple[Numbers, list[Any]] | None = None  # the last eager pass, until it is clipped or applied
+    by_hand: tuple[Numbers, dict[Any, float]] | None = None  # the same with no optimizer: norms by the tensor's id
     muted = False  # the operations that run are not those of a forward pass
 
 
@@ -264,15 +265,19 @@ class Tapes:
         """The update, if the script makes one by hand, comes between now and its next backward pass."""
         loop = self._loop
         recorder = loop.unstepped(keys)
-        shapes = map(kinds.shape, variables)
+        shapes, given = map(kinds.shape, variables), tensors.ids(gradients)
         gradients = [
             tensors.rows(g, shape) if isinstance(g, tf.IndexedSlices) else g
             for g, shape in zip(gradients, shapes, strict=True)
         ]
         numbers = Numbers([None if gradient is None else tensors.norm(gradient) for gradient in gradients])
         numbers.absorb(of_pass)
+        present = [norm for norm in numbers.norms or () if norm is not None]
+        thread.by_hand = (numbers, dict(zip(given, present, strict=True)))
+        thread.last = None if recorder.certain else thread.last
         if step := recorder.begin(ARRAYS, variables, keys, look, broken=numbers.broken):
             recorder.count(step)
+            step.weights = step.weights if loop.autologger.options.save_on_failure else None  # they keep it alive
             if step.detail:
                 step.detail.read_gradients(ARRAYS, dict(zip(keys, gradients, strict=True)), None)
             loop.finish_later(keys, partial(recorder.end, step, numbers, None, look))
@@ -316,9 +321,10 @@ def _variable_tensors(variables: dict[int, Any], ops: Sequence[Op], graph: Any) 
     return handles
 
 
-def _clipped(_: Any, *args: Any, **kwargs: Any) -> None:
+def _clipped(result: Any, *args: Any, **kwargs: Any) -> None:
     """If these are the gradients of the last backward pass, keep their norm."""
-    given = {id(value) for value in tf.nest.flatten(args[0] if args else kwargs.get("t_list", kwargs.get("t")))}
+    values = tf.nest.flatten(args[0] if args else kwargs.get("t_list", kwargs.get("t")))
+    given = set(map(id, values))
     if not tf.executing_eagerly():
         for one in metadata_of(tf.compat.v1.get_default_graph()).passes[-2:]:
             one.clipped |= any(id(gradient) in given for gradient in one.gradients.values() if gradient is not None)
@@ -326,6 +332,14 @@ def _clipped(_: Any, *args: Any, **kwargs: Any) -> None:
         (numbers, gradients), thread.last = thread.last, None
         with tensors.untaped():
             numbers.before_clipping = math.hypot(*(tensors.norm(g) for g in gradients if g is not None))
+    if thread.by_hand and tf.executing_eagerly():
+        numbers, norms = thread.by_hand
+        with tensors.untaped():
+            clipped = [value for value in tf.nest.flatten(result) if value is not None]
+            for key, value in zip(tensors.ids(values), clipped, strict=False):
+                if key in norms:
+                    norms[key] = tensors.norm(value)
+                    numbers.after_clipping = math.hypot(*norms.values())
 
 
 def scaled(result: Any, _: Any, loss: Any) -> None:
