@@ -35,6 +35,7 @@ class StepRecorder:
         self.optimizer: Callable[[], Any] = weakref.ref(optimizer) if optimizer is not None else lambda: None
         self.names: Names = []
         self.certain = optimizer is not None  # that its steps are steps
+        self.is_round = False  # it goes on in the stream of a like optimizer before it
         self.run: RunRecorder | None = None
         self.stream: Stream | None = None
         self._streams: weakref.WeakValueDictionary[int, Stream] = (
@@ -186,7 +187,7 @@ class StepRecorder:
         if last and last.optimizer() is None and last.stream.next_step - last.first_step < _SHORT_LIFE:
             sample = self.largest_sample()
             if last.sample is not None and (correlation(sample, last.sample) or 0) > _SAME_WEIGHTS:
-                stream = last.stream
+                stream, self.is_round = last.stream, True
         stream = stream or run.open_stream(self.model_name(), self._optimizer_name, step, None)
         run.rounds[key] = Round(self.optimizer, stream, stream.next_step, sample)
         return stream

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+_LIBRARIES = ("mlflow_gradhealth.frameworks", "mlflow_gradhealth.hooks", "torch.", "keras.", "tensorflow.")
+
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     frame = frame or sys._getframe(1)
@@ -18,20 +20,22 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _script_frames() -> list[FrameType]:
+    return [frame for frame in frames() if not str(frame.f_globals.get("__name__")).startswith(_LIBRARIES)]
+
+
 def script_globals() -> Iterator[tuple[str, Any]]:
     """Of the code that is running. Not locals: reading them leaves a copy on the frame, which keeps them alive."""
-    for namespace in {id(frame.f_globals): frame.f_globals for frame in frames()}.values():
+    for namespace in {id(frame.f_globals): frame.f_globals for frame in _script_frames()}.values():
         yield from namespace.copy().items()
 
 
 def script_name(wanted: object) -> str | None:
     """The variable that holds an object, in the outermost code that has one."""
-    for frame in reversed(list(frames())):
+    for frame in reversed(_script_frames()):
         code = frame.f_code
         # Reading a function's locals would change a dictionary that it has got from `locals()`.
         own = code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names)
-        if frame.f_globals.get("__name__", "").startswith(("mlflow_gradhealth.", "torch.", "keras.", "tensorflow.")):
-            continue
         names = frame.f_globals | (dict(frame.f_locals) if own else {})
         if own and type(copy := frame.f_locals) is dict:
             copy.clear()  # before Python 3.13, it would keep them all alive

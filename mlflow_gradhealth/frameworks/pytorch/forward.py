@@ -102,12 +102,13 @@ class ForwardWatch:
         self._suspended = 0
         self._switching = threading.RLock()
         self._sharding: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.in_rounds = False  # the next model is probably one more copy, and its step an ordinary one
         self.compiled = False  # some code has run where the hook cannot see
         self.deaf_to_gradients = False  # a backward pass is running that serves no update
         self.listeners: list[Callable[[nn.Module], bool]] = []  # hear of each call, while they return True
         self.trails: dict[int, tuple[tuple[str, ...], Trail]] = {}  # the last graph seen of each model
         self.thread = _PerThread()
-        self.registry = Registry(hooks, self.expect_newcomers)
+        self.registry = Registry(hooks, lambda: self.in_rounds or self.expect_newcomers())
         self._key = register(nn.modules.module.register_module_forward_hook, self._hook, with_kwargs=True).id
         self._registered = internals.forward_hooks[self._key]
         hooks.after(nn.Module, "_replicate_for_data_parallel", self._replicated, "Activations under DataParallel")
@@ -130,6 +131,7 @@ class ForwardWatch:
         return bool(self._wanted_by) and self.thread.hooked_at <= first_node
 
     def expect_newcomers(self) -> None:
+        self.in_rounds = False
         self.want(_NEWCOMERS, True)
 
     def stepped(self) -> None:

@@ -178,7 +178,7 @@ class Loop:
         if isinstance(source, BackwardPass):
             one.loss, one.scale, source.loss = source.loss, source.scale, 0.0
         broken = not math.isfinite(one.loss or 0.0) and self._is_first_nan(pending)
-        wanted = (observed or detail or not watched) and writes
+        wanted = (observed or detail or not (watched or self._forward.in_rounds)) and writes
         inspected = sum(bool(other.inspection and other.reached) for other in pending.passes) if wanted else 0
         leaves = None
         if broken or (wanted and (observed or inspected < _INSPECTED_PASSES)):
@@ -253,7 +253,8 @@ class Loop:
         if present and one.inspection and one.inspection.probed:
             one.norms = (list(map(id, present)), OnDevice(tensors.norms([leaf.grad for leaf in present])))
         parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
-        promising = one.inspection or (parameters and not thread.has_copies)
+        next_round = self._forward.in_rounds and len(thread.pending.passes) == 1
+        promising = one.inspection or (parameters and not thread.has_copies and not next_round)
         if leaves and promising and not (known or claimed) and self._job.writes():
             earlier = thread.unstepped
             # What an earlier pass reached may have been no more than inputs, or the model may be gone.

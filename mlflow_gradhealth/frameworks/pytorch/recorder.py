@@ -129,6 +129,7 @@ class Recorder(StepRecorder):
         if opened and (stream := self.stream) and self._coming and stream.schedule.adaptive:  # the run is the same
             self._coming = stream.schedule.plan(stream.next_step)
             self._forward.want(id(self), self._coming.detail)
+            self._forward.in_rounds = self.is_round and not self._coming.detail
         else:
             self.plan_ahead()
         if self.peers is None or not (self.run and self.run.options.stop_on):

@@ -21,7 +21,7 @@ Reference = Callable[[], Tensor | None]
 
 
 class Registry(Instances):
-    def __init__(self, hooks: Hooks, on_new: Callable[[], None]) -> None:
+    def __init__(self, hooks: Hooks, on_new: Callable[[], object]) -> None:
         super().__init__()
         self._on_new = on_new
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()

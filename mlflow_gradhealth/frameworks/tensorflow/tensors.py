@@ -123,8 +123,13 @@ class TensorFlowArrays:
 
     def _reduced_on_host(self, array: np.ndarray, unit_axis: int, limit: int) -> Digest:
         """Without a copy in double precision: short rows are summed as they are, and their sums exactly."""
-        others = other_axes(array.ndim, unit_axis)
-        low, high = (np.asarray(extreme(axis=others), float) for extreme in (array.min, array.max))
+        units, others = array.shape[unit_axis], other_axes(array.ndim, unit_axis)
+        if others and unit_axis % array.ndim == array.ndim - 1:  # NumPy is several times as fast on long rows
+            wide = array.reshape(-1, units * math.gcd(array.size // units, 32))
+            low, high = wide.min(0).reshape(-1, units).min(0), wide.max(0).reshape(-1, units).max(0)
+        else:
+            low, high = array.min(others), array.max(others)
+        low, high = low.astype(float), high.astype(float)
         lines = array.reshape(-1, math.gcd(array.size, _LINE))
         with np.errstate(all="ignore"):
             total = float(np.einsum("ij->i", lines).sum(dtype=np.float64))
