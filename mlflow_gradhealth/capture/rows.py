@@ -62,8 +62,8 @@ class RowBuilder:
     def _describe(self, step: int, detail: Detail) -> None:
         """Only what changed is stored. A step that saw no layer run says nothing new about them."""
         ordered = not self._described or any(layer.ran for layer in detail.layers)
-        infos: Sequence[Any]
-        for record, infos in ((LAYERS, detail.layers if ordered else []), (WEIGHTS, detail.weights)):
+        layout: dict[Record, Sequence[Any]] = {LAYERS: detail.layers if ordered else [], WEIGHTS: detail.weights}
+        for record, infos in layout.items():
             for position, info in enumerate(infos):
                 if self._described.get((record.name, info[0])) != (position, info):
                     self._described[record.name, info[0]] = (position, info)
@@ -74,9 +74,9 @@ class RowBuilder:
 
     def _put_detail(self, step: Step, detail: Detail, numbers: Numbers) -> None:
         number, wants = step.plan.step, self._wants
-        rows = self._statistics.parameters([p for p in detail.parameters if wants(p.layer)])
+        rows = [self._statistics.parameter(p) for p in detail.parameters if wants(p.layer)]
         self._put(PARAMETERS, number, _with_unclipped(rows, step, numbers))
-        self._put(ACTIVATIONS, number, self._statistics.activations([a for a in detail.activations if wants(a.layer)]))
+        self._put(ACTIVATIONS, number, [self._statistics.activation(a) for a in detail.activations if wants(a.layer)])
         rows = [row for row in signals.rows(detail, self._signals) if not row["layer"] or wants(row["layer"])]
         self._put(SIGNALS, number, rows)
 

@@ -141,12 +141,6 @@ class Statistics:
         self._directions: dict[str, np.ndarray | None] = {}
         self._off: dict[str, deque[np.ndarray]] = {}
 
-    def parameters(self, readings: list[ParameterReading]) -> list[Row]:
-        return list(map(self.parameter, readings))
-
-    def activations(self, readings: list[ActivationReading]) -> list[Row]:
-        return list(map(self.activation, readings))
-
     def parameter(self, reading: ParameterReading) -> Row:
         row: Row = {
             "parameter": reading.parameter,

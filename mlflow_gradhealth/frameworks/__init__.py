@@ -6,7 +6,7 @@ from types import ModuleType
 
 from ..capture.autologger import Autologger
 
-# The module whose import we wait for, and our module with an `install(session)`.
+# The module whose import we wait for, and our module with an `install(autologger)`.
 ADAPTERS = {
     "torch": ".pytorch",
     "tensorflow": ".tensorflow",

@@ -6,7 +6,7 @@ The heap is never scanned for them: holding what `gc` lists breaks a tuple that 
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -30,12 +30,17 @@ def script_globals() -> Iterator[tuple[str, Any]]:
         yield from namespace.copy().items()
 
 
-def script_name(wanted: object) -> str | None:
+def name_among(model: object, alike: Iterable[object]) -> str | None:
+    """The script's name for a model, if it has a name for another of the same class too."""
+    return _script_name(model) if any(map(_script_name, alike)) else None
+
+
+def _script_name(wanted: object) -> str | None:
     """The variable that holds an object, in the outermost code that has one."""
     for frame in reversed(_script_frames()):
         code = frame.f_code
         # Reading a function's locals would change a dictionary that it has got from `locals()`.
-        own = code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names)
+        own = code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars", "exec"}.isdisjoint(code.co_names)
         names = frame.f_globals | (dict(frame.f_locals) if own else {})
         if own and type(copy := frame.f_locals) is dict:
             copy.clear()  # before Python 3.13, it would keep them all alive

@@ -92,7 +92,8 @@ def status_line(verdict: Verdict) -> Text:
     if status == UNKNOWN and (steps or not verdict.incomplete):
         facts.append("no fault found in those" if verdict.incomplete else "too little was recorded to say")
     if verdict.first:
-        facts.append(f"likeliest cause: {verdict.first['rule']}")
+        model = f" in {verdict.first['model']}" if len(verdict.profile.latest_streams) > 1 else ""
+        facts.append(f"likeliest cause: {verdict.first['rule']}{model}")
     if verdict.baselines.runs:
         facts.append(f"compared with {count(len(verdict.baselines.runs), 'baseline run')}")
     name = f"{run['run_name']} ({run['run_id']})" if run.get("run_name") else run["run_id"]

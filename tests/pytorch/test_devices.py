@@ -19,13 +19,24 @@ from torch.nn.utils import clip_grad_norm_
 from benchmarks import accelerator
 from mlflow_gradhealth import autolog, checkpoints, diagnose, history
 from mlflow_gradhealth.capture.statistics import moments
-from mlflow_gradhealth.frameworks.pytorch import kernels, reduction, tensors
+from mlflow_gradhealth.frameworks.pytorch import kernels, reduction, tensors, transfer
 from tests.pytorch.checks import assert_true, batch, close_to, cross_entropy, norm, unchanged
 from tests.support import mlp, python, record, warnings_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 cuda_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+kernels_too = pytest.mark.parametrize(
+    "device", ["cpu", "stand-in", pytest.param("cuda", marks=needs_gpu)], indirect=True
+)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """The stand-in is a CPU that is given an accelerator's kernels and its ring."""
+    if request.param == "stand-in":
+        monkeypatch.setattr(kernels, "on_host", lambda tensor: False)
+    return request.param.replace("stand-in", "cpu")
 
 
 def loop(reference, model, device, steps=8, optimizer=None, forward=None):
@@ -39,7 +50,7 @@ def loop(reference, model, device, steps=8, optimizer=None, forward=None):
         optimizer.step()
 
 
-@devices
+@kernels_too
 @settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     shape=st.lists(st.sampled_from([1, 2, 7, 30]), max_size=3),
@@ -78,7 +89,7 @@ def test_digests_and_norms_of_any_tensor(device, shape, dtype, exponent, zeros, 
             assert digest.unit_max.tolist() == exact.flatten(1).amax(1).tolist()
 
 
-@devices
+@kernels_too
 def test_training_keeps_its_bits_and_has_the_statistics_of_a_cpu(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -90,12 +101,33 @@ def test_training_keeps_its_bits_and_has_the_statistics_of_a_cpu(device, monkeyp
         loop(reference, model.to(device), device, 40, torch.optim.SGD(model.parameters(), 0.01))
 
     assert_true(*unchanged(training))
-    here, on_cpu = (unchanged(lambda reference, on=on: training(reference, on, 0))[0] for on in (device, "cpu"))
+    here = unchanged(lambda reference: training(reference, device, 0))[0]
+    monkeypatch.setattr(kernels, "on_host", lambda tensor: tensor.is_cpu)
+    on_cpu = unchanged(lambda reference: training(reference, "cpu", 0))[0]
     for kind in ("steps", "parameters", "activations"):
         ours, theirs = (history(run_id, kind).select_dtypes("number") for run_id in (here, on_cpu))
         apart = ["time", "step_time", "graph_size", "stalled_fraction"]
         ours, theirs = (frame.drop(columns=apart, errors="ignore") for frame in (ours, theirs))
         pd.testing.assert_frame_equal(ours, theirs, rtol=2e-3, atol=2e-5)
+
+
+def test_a_row_of_the_ring_is_read_only_once_all_of_it_has_come(monkeypatch):
+    def arrive(*_):
+        while late:
+            target, source = late.pop()
+            target[:] = source
+
+    late, ring = [], transfer.Ring()
+    monkeypatch.setattr(kernels, "on_host", lambda tensor: False)
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source, non_blocking: late.append((target, source)))
+    monkeypatch.setattr(torch.accelerator, "synchronize", arrive)
+    first = ring.put(torch.tensor([0.0, math.inf]))
+    late[0][0][1] = math.inf
+    assert not first.ready()
+    slots = [ring.put(torch.full([1 + step % 2], float(step))) for step in range(2 * transfer.RING_STEPS)]
+    assert first.ready() and not slots[-1].ready()
+    assert first.values() == [0, math.inf]
+    assert [slot.values() for slot in slots] == [[step] * (1 + step % 2) for step in range(len(slots))]
 
 
 def gpt2_step(blocks, device):
@@ -131,7 +163,7 @@ def counted(step, device):
     )
 
 
-@devices
+@kernels_too
 def test_an_ordinary_step_waits_once_and_adds_a_few_operations_whatever_the_depth(device):
     added = {}
     for blocks in (2, 12):

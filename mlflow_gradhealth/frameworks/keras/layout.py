@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...capture.readings import LayerInfo
-from ..instances import Instances, script_name
+from ..instances import Instances, name_among
 from . import kinds
 from .forward import Group, Look
 
@@ -78,11 +78,8 @@ class Layout:
         if roots and not self._roots:
             self.name, self.identity = "+".join(dict.fromkeys(type(r).__name__ for r in roots[:3])), id(roots[0])
             models = [other for other in self._models.of(_kind("keras", "Model")) if "_layers" in vars(other)]
-            if any(
-                type(other) is type(roots[0]) and other.built and _keys(other).isdisjoint(_keys(roots[0]))
-                for other in models
-            ):
-                self.in_script = script_name(roots[0])
+            alike = [other for other in models if type(other) is type(roots[0]) and other.built]
+            self.in_script = name_among(roots[0], (m for m in alike if _keys(m).isdisjoint(_keys(roots[0]))))
         alone = len(roots) == 1 and (not self._roots or self.has_root(id(roots[0])))
         for root in (*roots, *(weightless if roots else ())):
             if not self.has_root(id(root)):

@@ -18,7 +18,6 @@ from .reduction import Reduction
 from .transfer import Batch, OnDevice
 
 _SMALLEST_SAMPLE = 256
-Norms = tuple[list[int], OnDevice]  # a vector, after the ids of the parameters that it is of
 
 
 class _Parameter(NamedTuple):

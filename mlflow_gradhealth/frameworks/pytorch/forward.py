@@ -108,7 +108,7 @@ class ForwardWatch:
         self.listeners: list[Callable[[nn.Module], bool]] = []  # hear of each call, while they return True
         self.trails: dict[int, tuple[tuple[str, ...], Trail]] = {}  # the last graph seen of each model
         self.thread = _PerThread()
-        self.registry = Registry(hooks, lambda: self.in_rounds or self.expect_newcomers())
+        self.registry = Registry(hooks, lambda: None if self.in_rounds else self.expect_newcomers())
         self._key = register(nn.modules.module.register_module_forward_hook, self._hook, with_kwargs=True).id
         self._registered = internals.forward_hooks[self._key]
         hooks.after(nn.Module, "_replicate_for_data_parallel", self._replicated, "Activations under DataParallel")

@@ -15,12 +15,16 @@ _CPU_PIECE, _PIECE = 2**20, 2**24  # entries that get a temporary at one time; f
 _CPU_SUM = 2**22  # entries beyond which a CPU's float32 sum of squares is off by more than 1e-4
 
 
+def on_host(tensor: Tensor) -> bool:
+    return bool(tensor.is_cpu)
+
+
 def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
 def piece_size(tensor: Tensor) -> int:
-    return _CPU_PIECE if tensor.is_cpu else _PIECE
+    return _CPU_PIECE if on_host(tensor) else _PIECE
 
 
 def pieces(values: Tensor) -> Iterator[Tensor]:
@@ -39,7 +43,7 @@ def pieces(values: Tensor) -> Iterator[Tensor]:
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Of dense tensors with one device and type. Squares in float64 neither vanish nor overflow."""
     first = tensors[0]
-    if not first.is_cpu:
+    if not on_host(first):
         return torch.stack(internals.foreach_norm(tensors, 2, widest(first.device)))
     # A CPU would copy each tensor to float64. But looking costs it nothing, so only doubtful norms are taken again.
     dtype, most = (None, _CPU_SUM) if first.dtype in _WIDE else (torch.float32, _CPU_PIECE)
@@ -59,7 +63,7 @@ def sums(values: Tensor) -> list[Tensor]:
     """For each piece in turn: its sum, its norm, its entries that are not zero, and those that are not finite."""
     found = []
     for piece in pieces(values):
-        if piece.is_cpu:
+        if on_host(piece):
             piece = piece if piece.dtype in _WIDE else piece.float()
             # `count_nonzero` takes 15 times as long.
             non_zero = torch.ne(piece, 0, out=torch.empty_like(piece)).sum()
@@ -69,7 +73,7 @@ def sums(values: Tensor) -> list[Tensor]:
                 continue
             norm = torch.tensor(_checked(piece, value), dtype=torch.float64, device="cpu")
         else:
-            non_zero, norm = _count(piece), torch.linalg.vector_norm(piece, dtype=widest(piece.device))
+            non_zero, (norm,) = _count(piece), internals.foreach_norm([piece], 2, widest(piece.device))
         found += [piece.sum(dtype=torch.promote_types(piece.dtype, torch.float32)), norm, non_zero]
         found.append(_count(piece - piece))
     return found

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..instances import script_name
+from ..instances import name_among
 from . import discovery
 from .registry import Reference, Registry
 
@@ -81,8 +81,8 @@ class Model:
             self.name = "+".join(dict.fromkeys(type(core).__name__ for core in cores[:3]))
             self.identity = id(cores[0])
             others = {id(p) for ref in self._others for p in discovery.held_by(ref())} - listed
-            if any(type(discovery.unwrapped(m)) is type(cores[0]) for m in discovery.roots_of(others, modules)):
-                self.in_script = script_name(roots[0]) or script_name(cores[0])
+            alike = (m for m in discovery.roots_of(others, modules) if type(discovery.unwrapped(m)) is type(cores[0]))
+            self.in_script = name_among(roots[0], alike)
 
     def layout(self, held: Collection[int], elsewhere: Collection[int]) -> Layout:
         """`elsewhere` holds the ids of parameters that another optimizer is known to train: they are left out."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...capture.readings import Detail, Norms, Numbers, total_norm
+from ...capture.readings import Detail, Numbers, total_norm
 from . import shards, tensors
 from .passes import BackwardPass, Clip
 from .peers import Expected
@@ -72,15 +72,15 @@ class Measurement:
     def own(self) -> tuple[Numbers, dict[str, float]]:
         """This rank's numbers, and the single ones by name. Waits for the device."""
         values = self._slot.values() if self._slot else []
-        known, count = self.known, len(self._singles)
+        numbers = known = self.known
+        count = len(self._singles)
         singles = dict(zip(self._singles, values[-count:], strict=True)) if count else {}
         loss_scale, scale = singles.get("loss_scale", 1.0), singles.get("scale", 1.0)
-        numbers = known
         if singles:
             loss, skipped = known.loss and known.loss / loss_scale, known.skipped or bool(singles.get("overflow"))
             numbers = replace(known, loss=loss, lr=singles.get("lr", known.lr), skipped=skipped)
         if len(values) == len(self._ids) and not (singles or self._clips):
-            numbers.norms = values
+            numbers.norms = [*values]
         elif self._available:
             rest = iter(values)
             norms = numbers.norms = [next(rest) / scale if there else None for there in self._present]
@@ -118,11 +118,7 @@ class Measurement:
     def gradient_is_broken(self) -> bool:
         """Waits for the device."""
         numbers = self.own()[0]
-        return not numbers.skipped and not math.isfinite(_sum(numbers.norms))
-
-
-def _sum(norms: Norms | None) -> float:
-    return sum(filter(None, norms or ()))
+        return not numbers.skipped and not math.isfinite(sum(filter(None, numbers.norms or ())))
 
 
 def _joined(vectors: list[Tensor], singles: list[Any]) -> Tensor:

@@ -4,7 +4,7 @@ A pass counts for the parameters whose gradients it changed, until those are cle
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,7 +54,7 @@ class Pending:
             one.reached -= ids
         return own
 
-    def drop_spent(self, held: Any) -> None:
+    def drop_spent(self, held: Callable[[], set[int]]) -> None:
         """After an update. `held()` gives the parameters that some optimizer may yet update."""
         if [one for one in self.passes if one.reached or one.running]:
             ids = held()

@@ -45,7 +45,7 @@ class Ring:
         self._next = 0
 
     def put(self, vector: Tensor) -> Slot:
-        if vector.is_cpu or vector.device.type in kernels.TRACED:  # neither has a copy that does not wait
+        if kernels.on_host(vector) or vector.device.type in kernels.TRACED:  # neither has a copy that does not wait
             return Slot(None, None, vector.tolist())
         at = self._next = (self._next + 1) % RING_STEPS
         if earlier := self._slots[at]:

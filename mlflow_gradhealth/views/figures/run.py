@@ -135,7 +135,7 @@ def _log_colours(logs: np.ndarray, bar: Figure) -> Figure:
 def _columns_axis(x: list[str], steps: Sequence[int], most: int) -> Figure:
     stride = math.ceil(len(x) / most)
     ticks = {"tickmode": "array", "tickvals": x[::stride], "ticktext": [f"{step:,}" for step in steps[::stride]]}
-    return category_axis(x) | ticks | {"title": {"text": "Step (as recorded: denser at the start and after an upset)"}}
+    return category_axis(x) | ticks | {"title": {"text": "Step (as recorded: denser at the start and after anomalies)"}}
 
 
 def _mark_cells(panel: Panel, x: list[str], y: list[str], marks: np.ndarray) -> None:
