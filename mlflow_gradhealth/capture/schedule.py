@@ -33,7 +33,7 @@ class Schedule:
         self._extra.discard(step)
         if step >= self._next_detail:
             longest = max(100, min(age // 10, 500), age // 200)
-            self._next_detail = step + (1 if age < _DENSE else min(1 + age // 3, longest))
+            self._next_detail = step + (1 if age < _DENSE else min(1 + age // 4, longest))
         if plan.probe and step >= self._next_probe:
             self._next_probe = step + max(1, min(2 * age, 5000))
         return plan
