@@ -12,12 +12,14 @@ def install(autologger: Autologger) -> None:
         warn_once(f"PyTorch training is not recorded: version {torch.__version__} has no {internals.missing[0]}.")
         return
     from . import adjustments, compiling, formats, huggingface, lightning, saving
+    from .backward import Backward
     from .forward import ForwardWatch
     from .job import Job
     from .loop import Loop
 
     forward, job = ForwardWatch(autologger), Job(autologger)
     loop = Loop(autologger, forward, job)
+    Backward(loop, forward, job)
     compiling.install(autologger.hooks, forward)
     adjustments.install(autologger.hooks, loop)
     saves = saving.Saving(autologger, forward, job)

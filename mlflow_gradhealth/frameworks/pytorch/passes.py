@@ -46,6 +46,7 @@ class Pending:
     def cleared(self, ids: Collection[int]) -> None:
         for one in self.passes:
             one.reached.difference_update(ids)
+        self.passes = deque((one for one in self.passes if one.reached or one.cached), _MOST)
 
     def take(self, ids: set[int]) -> list[BackwardPass]:
         """An optimizer may step inside a pass. One that has copies of the weights is reached by none."""
