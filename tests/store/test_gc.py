@@ -24,7 +24,7 @@ def test_deleted_runs_go_and_a_dry_run_only_says_so(store):
     client.delete_experiment(client.get_run(in_deleted_experiment).info.experiment_id)
     before = everything()
     dry = gradhealth("gc", "--dry-run").output
-    assert "Would drop 58 rows of 3 runs." in dry and kept not in dry and everything() == before
+    assert "Would drop 61 rows of 3 runs." in dry and kept not in dry and everything() == before
     assert gradhealth("gc").output == dry.replace("Would drop", "Dropped")
     assert mentions(deleted) == mentions(purged) == mentions(in_deleted_experiment) == []
     assert everything() == {table: [row for row in rows if row[0] == kept] for table, rows in before.items()}

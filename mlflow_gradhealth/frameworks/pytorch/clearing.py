@@ -26,7 +26,7 @@ class Clearing:
         if self._left and self._left != now:
             changed = [(p, mark) for p, mark, left in zip(held, now, self._left, strict=False) if left and mark != left]
             written = [p for p, mark in changed if mark and tensors.readable(shards.gradient(p))]
-            norms = tensors.norms([shards.gradient(p) for p in written]).tolist() if written else []
+            norms = tensors.norms([shards.gradient(p) for p in written]).cpu().tolist() if written else []
             zeroed = [id(p) for p, norm in zip(written, norms, strict=True) if not norm]
             pending.cleared([id(p) for p, mark in changed if not mark] + zeroed)
             self._left = now

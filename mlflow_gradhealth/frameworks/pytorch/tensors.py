@@ -113,7 +113,7 @@ def plain_norms(tensors: Sequence[Any]) -> Tensor | None:
 
 def norm(tensor: Tensor) -> float:
     """Waits for the device."""
-    return float(norms([tensor]).tolist()[0])
+    return float(norms([tensor]).cpu().tolist()[0])
 
 
 def number(tensor: Tensor) -> float:

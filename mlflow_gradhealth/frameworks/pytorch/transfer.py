@@ -46,7 +46,7 @@ class Ring:
 
     def put(self, vector: Tensor) -> Slot:
         if kernels.on_host(vector) or vector.device.type in kernels.TRACED:  # neither has a copy that does not wait
-            return Slot(None, None, vector.tolist())
+            return Slot(None, None, (vector if vector.is_cpu else vector.cpu()).tolist())
         at = self._next = (self._next + 1) % RING_STEPS
         if earlier := self._slots[at]:
             earlier.values()
