@@ -92,7 +92,9 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
         found: list[Any] = [None] * len(tensors)
         for kind in set(kinds):
             places = [at for at, other in enumerate(kinds) if other == kind]
-            vector = kernels.norms([real(tensors[at]) for at in places]).to(kinds[0][0], kernels.widest(kinds[0][0]))
+            vector = kernels.norms([real(tensors[at]) for at in places])
+            if kind[0] != kinds[0][0]:
+                vector = vector.to(kinds[0][0], kernels.widest(kinds[0][0]))
             for at, norm in zip(places, vector.unbind(), strict=True):
                 found[at] = norm
         return torch.stack(found)
@@ -103,7 +105,7 @@ def plain_norms(tensors: Sequence[Any]) -> Tensor | None:
     if len(kinds := {(type(t), t.device, t.dtype, t.layout, t.requires_grad) for t in tensors}) != 1:
         return None
     kind, _, dtype, layout, requires_grad = kinds.pop()
-    if not (kind is Tensor and dtype.is_floating_point and layout is torch.strided and readable(tensors[0])):
+    if not (kind in _PLAIN and dtype.is_floating_point and layout is torch.strided and readable(tensors[0])):
         return None
     if not (requires_grad or internals.dispatch_modes() or internals.function_modes()):
         return kernels.norms(tensors)
