@@ -127,7 +127,8 @@ def report_dropped(server: Server, run_id: str, writer: str, rows: int) -> None:
 
 def deliver_abandoned(server: Server, interrupted: Callable[[], bool] = bool) -> Iterator[Trouble]:
     """Send what trainers on this machine left behind when they died or gave up. Gives what went wrong."""
-    for spool in Spool.on_disk(server.uri):
+    # Endings go last: a run must not look ended before it has its rows.
+    for spool in sorted(Spool.on_disk(server.uri), key=lambda spool: bool(spool.address.as_note().get("ending"))):
         if interrupted():
             return
         if not spool.claim():
@@ -150,7 +151,7 @@ def _finish(spool: Spool, server: Server, interrupted: Callable[[], bool]) -> Tr
         with in_workspace(address.workspace):
             SpoolUpload(spool, server).send(interrupted)
             if spool.sealed() and interrupted():
-                return None  # the run must not look ended before it has its rows
+                return None
             if spool.dropped:
                 report_dropped(server, address.run_id, spool.writer, spool.dropped)
             address.report_ending(server)

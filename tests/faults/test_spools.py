@@ -12,8 +12,9 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from mlflow_gradhealth import chunks, diagnose, history
 from mlflow_gradhealth.export.spool import Spool
+from mlflow_gradhealth.export.upload import deliver_abandoned
 from mlflow_gradhealth.tracking.own_run import OwnRun
-from mlflow_gradhealth.tracking.server import RunAddress
+from mlflow_gradhealth.tracking.server import RunAddress, Server
 from tests.faults.support import charted, chunk_names, spools
 from tests.store.support import DAY, make_run, tables, training
 from tests.support import gradhealth, mlp, record, train
@@ -146,3 +147,14 @@ def test_only_the_trainers_machine_can_judge_a_run_whose_uploads_are_refused(mon
     monkeypatch.setenv("MLFLOW_GRADHEALTH_SPOOL_DIR", "elsewhere")
     assert diagnose(run_id).attrs["status"] == "unknown"
     assert "none of its chunks has arrived" in gradhealth("report", "run", "digest", "--format", "csv").stdout
+
+
+def test_a_run_is_ended_only_after_its_rows_are_sent_whichever_spool_sorts_first(monkeypatch):
+    address, had_at_the_end = OwnRun.planned(mlflow.get_tracking_uri(), "pending"), []
+    leave(address)
+    address.ending = ("FINISHED", 1)
+    (ending := Spool.create(address)).release()
+    ending.folder.rename(ending.folder.with_name("0"))
+    monkeypatch.setattr(Server, "set_status", lambda _, run_id, *ending: had_at_the_end.append(chunk_names(run_id)))
+    assert not list(deliver_abandoned(Server()))
+    assert [len(names) for names in had_at_the_end] == [3]
