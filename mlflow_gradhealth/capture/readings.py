@@ -108,14 +108,6 @@ class Numbers:
     unseen: str | None = None  # what is missing here, and why
 
     @property
-    def grad_norm(self) -> float | None:
-        return total_norm(self.norms or ()) if self.before_clipping is None else self.before_clipping
-
-    @property
-    def clipped_grad_norm(self) -> float | None:
-        return self.after_clipping if self.before_clipping is None else total_norm(self.norms or ())
-
-    @property
     def broken(self) -> bool:
         return not self.skipped and not math.isfinite(sum(filter(None, self.norms or ())) + (self.loss or 0.0))
 

@@ -1,8 +1,8 @@
 """Turns one stream's steps into rows, off the training thread."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from ..config import Options
@@ -11,53 +11,52 @@ from . import signals
 from .readings import Detail, Numbers, Step
 from .statistics import Statistics
 
-STEPS_BEFORE_ANOMALY = 32
+
+def summary(step: Step, n: Numbers, norm: float | None, clipped: float | None) -> tuple:
+    """What `add_steps` takes for each step."""
+    flags = (n.skipped, n.input_non_finite, n.output_non_finite)
+    readable, detail = n.norms is not None or norm is not None, step.detail is not None
+    return step.plan.step, step.time, n.loss, n.lr, norm, readable, clipped, *flags, n.passes, n.graph_size, detail
 
 
 class RowBuilder:
-    def __init__(self, key: str, options: Options, put: Callable[[Record, list[Row]], None]) -> None:
-        self._key, self._wants, self._write = key, options.wants, put
+    def __init__(self, key: str, options: Options, put: Callable[[Record, list[Any]], None]) -> None:
+        self._key, self._wants, self._write = key, lru_cache(None)(options.wants), put
         self._statistics = Statistics()
-        self._recent: deque[tuple[Step, Numbers]] = deque(maxlen=STEPS_BEFORE_ANOMALY)  # ordinary steps
         self._described: dict[tuple[str, str], tuple] = {}
         self._signals: dict[tuple[str, str], float] = {}
         self._last_time: float | None = None
 
-    def add(self, steps: list[tuple[Step, Numbers, bool]]) -> None:
-        """Each step comes with whether it is an anomaly."""
-        # Detail first: a reader that sees the step must find all of it.
-        for step, numbers, anomaly in steps:
-            if step.detail:
-                self._describe(step.plan.step, step.detail)
-                self._put_detail(step, step.detail, numbers)
-            elif numbers.norms is not None:
-                self._recent.append((step, numbers))
-            while anomaly and self._recent:
-                self._put_norms(*self._recent.popleft())
-        self._write(STEPS, [self._step_row(step, numbers) for step, numbers, _ in steps])
+    def add_steps(self, summaries: list[tuple]) -> None:
+        """Its rows are tuples in the order of `STEPS.fields`, which cost a fifth of what dictionaries do."""
+        rows = []
+        for step, time, loss, lr, norm, readable, clipped, *flags, passes, graph_size, detail in summaries:
+            elapsed, self._last_time = None if self._last_time is None else time - self._last_time, time
+            gradient = (norm, state_of(norm) if readable else State.UNAVAILABLE.value, clipped)
+            rows.append(
+                (
+                    self._key,
+                    step,
+                    time,
+                    loss,
+                    state_of(loss),
+                    lr,
+                    *gradient,
+                    *flags,
+                    elapsed,
+                    passes,
+                    graph_size,
+                    detail,
+                )
+            )
+        self._write(STEPS, rows)
 
-    def _step_row(self, step: Step, numbers: Numbers) -> Row:
-        norm = numbers.grad_norm
-        elapsed = None if self._last_time is None else step.time - self._last_time
-        self._last_time = step.time
-        return {
-            "stream": self._key,
-            "step": step.plan.step,
-            "time": step.time,
-            "loss": numbers.loss,
-            "loss_state": state_of(numbers.loss),
-            "lr": numbers.lr,
-            "grad_norm": norm,
-            "grad_state": State.UNAVAILABLE.value if numbers.norms is None and norm is None else state_of(norm),
-            "clipped_grad_norm": numbers.clipped_grad_norm,
-            "skipped": numbers.skipped,
-            "input_non_finite": numbers.input_non_finite,
-            "output_non_finite": numbers.output_non_finite,
-            "step_time": elapsed,
-            "backward_passes": numbers.passes,
-            "graph_size": numbers.graph_size,
-            "detail": step.detail is not None,
-        }
+    def add_parameters(self, step: Step, numbers: Numbers) -> None:
+        if step.detail:
+            self._describe(step.plan.step, step.detail)
+            self._put_detail(step, step.detail, numbers)
+        else:
+            self._put_norms(step, numbers)
 
     def _describe(self, step: int, detail: Detail) -> None:
         """Only what changed is stored. A step that saw no layer run says nothing new about them."""

@@ -32,6 +32,7 @@ class Runs:
         self.on_fork: list[Callable[[], object]] = []  # forget what belongs to the parent
         self.on_change: list[Callable[[], object]] = []  # the next step may be the first of a stream
         self._runs: dict[str, RunRecorder] = {}  # by the first id of the run
+        self._found: RunRecorder | None = None  # by the last `active_run`
         self._lock = threading.RLock()
         self._claims = _Claims()
 
@@ -57,8 +58,10 @@ class Runs:
 
     def active_run(self) -> RunRecorder | None:
         """The recorder of the active run, if it has one. Does no I/O."""
-        run_id = self.fluent.active_id()
-        return self._find(run_id) if run_id else None
+        run_id, run = self.fluent.active_id(), self._found
+        if run is None or run.closed or run.address.run_id != run_id:
+            run = self._found = self._find(run_id) if run_id else None
+        return run
 
     def open_run(self, start: bool = True) -> RunRecorder | None:
         """The recorder of the active run. With `start`, a script that has no run gets one."""
@@ -93,6 +96,7 @@ class Runs:
     def end(self, run_id: str) -> None:
         self._collect()
         if (run := self._find(run_id)) and self._runs.pop(run.address.first_id, None):
+            self._found = None
             run.close()
         self.changed()
 
@@ -108,7 +112,7 @@ class Runs:
 
     def forked(self) -> None:
         """The parent's threads did not come along, and its runs are not ours to write or end."""
-        self._runs, self._lock = {}, threading.RLock()
+        self._runs, self._found, self._lock = {}, None, threading.RLock()
         self.fluent.forget()
         for forget in self.on_fork:
             forget()

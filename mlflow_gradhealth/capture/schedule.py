@@ -18,18 +18,21 @@ class Schedule:
         self._first, self._every, self.adaptive = first_step, every, True
         self._next_detail = self._next_probe = first_step
         self._extra: set[int] = set()
+        self._planned = Plan(first_step, True, True)
 
     def plan(self, step: int) -> Plan:
         if step in self._extra:
             return Plan(step, True, True)
-        regular = step == self._first or (step % self._every == 0 if self._every else step >= self._next_detail)
-        return Plan(step, regular, regular and step >= self._next_probe)
+        if step != self._planned.step:  # it is asked after one step, and again in the next
+            regular = step == self._first or (step % self._every == 0 if self._every else step >= self._next_detail)
+            self._planned = Plan(step, regular, regular and step >= self._next_probe)
+        return self._planned
 
     def take(self, step: int) -> Plan:
         plan = self.plan(step)
         if not plan.detail:
             return plan
-        age = step - self._first
+        age, self._planned = step - self._first, plan
         self._extra.discard(step)
         if step >= self._next_detail:
             longest = max(100, min(age // 10, 500), age // 200)
@@ -53,40 +56,32 @@ class AnomalyDetector:
         self._idle: int | None = None
         self.broken = False  # a NaN or infinity was seen
 
-    def is_anomaly(self, numbers: Numbers) -> bool:
-        loss, norm, lr, norms = numbers.loss, numbers.grad_norm, numbers.lr, numbers.norms or []
-        idle = norms.count(None) + norms.count(0.0)
-        self._seen += 1
+    def is_anomaly(self, numbers: Numbers, norm: float | None) -> bool:
+        loss, lr, norms = numbers.loss, numbers.lr, numbers.norms or []
+        seen = self._seen = self._seen + 1
         if not math.isfinite((loss or 0.0) + (norm or 0.0)):
             first, self.broken = not self.broken, True
             return first
-        odd = self._norm_jumped(norm) | self._loss_jumped(loss) | self._lr_jumped(lr) | self._idle_rose(idle)
-        if not odd or self._seen < self._rest_until:
+        odd, weight = False, 0.1 if seen > 10 else 1 / seen  # of this step in the moving averages
+        if norm:
+            rise = math.log(norm) - self._log_norm
+            self._log_norm += rise * weight
+            odd = seen > 1 and rise > _SPIKE
+        if loss is not None:
+            rise, noise = loss - self._loss, self._loss_noise
+            self._loss += rise * weight
+            self._loss_noise += 0.1 * (abs(rise) - noise)
+            odd |= seen > _DENSE and rise > 6 * noise and rise > abs(self._loss)
+        if lr != self._lr:
+            before, self._lr = self._lr, lr
+            odd |= seen > _DENSE and bool(before and lr and not 1 / (4 * _LR_JUMP) < lr / before < _LR_JUMP)
+        idle = 0 if all(norms) else norms.count(None) + norms.count(0.0)
+        if self._idle is None or seen == 2:  # a zero factor idles step 0 only
+            self._idle = idle
+        elif idle > self._idle:
+            odd, self._idle = True, idle
+        if not odd or seen < self._rest_until:
             return False
         self._rest = min(max(8, 2 * self._rest), _LONGEST_REST)
-        self._rest_until = self._seen + self._rest
+        self._rest_until = seen + self._rest
         return True
-
-    def _norm_jumped(self, norm: float | None) -> bool:
-        if not norm:
-            return False
-        rise = math.log(norm) - self._log_norm
-        self._log_norm += rise * max(0.1, 1 / self._seen)
-        return self._seen > 1 and rise > _SPIKE
-
-    def _loss_jumped(self, loss: float | None) -> bool:
-        if loss is None:
-            return False
-        rise, noise = loss - self._loss, self._loss_noise
-        self._loss += rise * max(0.1, 1 / self._seen)
-        self._loss_noise += 0.1 * (abs(rise) - noise)
-        return self._seen > _DENSE and rise > max(6 * noise, abs(self._loss))
-
-    def _lr_jumped(self, lr: float | None) -> bool:
-        before, self._lr = self._lr, lr
-        return self._seen > _DENSE and bool(before and lr and not 1 / (4 * _LR_JUMP) < lr / before < _LR_JUMP)
-
-    def _idle_rose(self, idle: int) -> bool:
-        most = idle if self._idle is None or self._seen == 2 else self._idle  # a zero factor idles step 0 only
-        self._idle = max(most, idle)
-        return idle > most

@@ -10,12 +10,13 @@ from ..config import Options
 from ..errors import warn_once
 from ..export.writer import Writer
 from ..records import EVENTS, Event
-from .readings import Detail, InTransit, Numbers, Plan, Step
-from .rows import RowBuilder
+from .readings import Detail, InTransit, Numbers, Plan, Step, total_norm
+from .rows import RowBuilder, summary
 from .schedule import AnomalyDetector, Schedule
 
 # What may wait for the writer. Beyond it the training thread builds the rows, so that memory stays bounded.
 _BACKLOG, _DETAIL_WEIGHT = 16_384, 1024  # ordinary steps, and how many of them a detail step counts as
+STEPS_BEFORE_ANOMALY = 32
 _NO_LOSS = "the loss, which this loop does not show (call mlflow_gradhealth.log_loss(value) before each update)"
 
 
@@ -33,7 +34,9 @@ class Stream:
         self._writer, self._detector = writer, AnomalyDetector()
         self._rows = RowBuilder(key, options, writer.put)
         self._in_transit: deque[tuple[Step, InTransit]] = deque()
-        self._arrived: deque[tuple[Step, Numbers, bool]] = deque()
+        self._recent: deque[tuple[Step, Numbers]] = deque(maxlen=STEPS_BEFORE_ANOMALY)  # ordinary steps
+        self._by_parameter: deque[tuple[Step, Numbers]] = deque()  # detail steps, and those before an anomaly
+        self._arrived: deque[tuple] = deque()  # of plain values, which Python's garbage collector does not walk
         self._backlog = 0
         self._receiving, self._building = threading.RLock(), threading.RLock()
         self._unseen: set[str] = set()
@@ -76,7 +79,11 @@ class Stream:
         if self._arrived and self._building.acquire(timeout=5):  # a signal handler may have interrupted its holder
             try:
                 self._backlog = 0
-                self._rows.add([self._arrived.popleft() for _ in range(len(self._arrived))])
+                steps = [self._arrived.popleft() for _ in range(len(self._arrived))]
+                # Detail first: a reader that sees the step must find all of it.
+                for _ in range(len(self._by_parameter)):
+                    self._rows.add_parameters(*self._by_parameter.popleft())
+                self._rows.add_steps(steps)
             finally:
                 self._building.release()
 
@@ -96,16 +103,23 @@ class Stream:
             numbers.loss = step.logged_loss
         if numbers.unseen or (numbers.loss is None and any(numbers.norms or ())):
             self.unseen(numbers.unseen or _NO_LOSS)
-        anomaly = not numbers.skipped and self._detector.is_anomaly(numbers)
-        if anomaly:
+        norm, clipped, detail = total_norm(numbers.norms or ()), numbers.after_clipping, step.detail
+        if numbers.before_clipping is not None:
+            norm, clipped = numbers.before_clipping, norm
+        if detail:
+            self._take_detail(step, detail)
+            self._by_parameter.append((step, numbers))
+        elif numbers.norms is not None:
+            self._recent.append((step, numbers))
+        if not numbers.skipped and self._detector.is_anomaly(numbers, norm):
             self.schedule.look_closer(step.plan.step)
-        if self._detector.broken and not self.broken:
-            self.broken = self.review_due = True
-            self.moved_time = step.time
-        if step.detail:
-            self._take_detail(step, step.detail)
-        self._arrived.append((step, numbers, anomaly))
-        before, self._backlog = self._backlog, self._backlog + (_DETAIL_WEIGHT if step.detail else 1)
+            self._by_parameter += self._recent
+            self._recent.clear()
+            if self._detector.broken and not self.broken:
+                self.broken = self.review_due = True
+                self.moved_time = step.time
+        self._arrived.append(summary(step, numbers, norm, clipped))
+        before, self._backlog = self._backlog, self._backlog + (_DETAIL_WEIGHT if detail else 1)
         if before < _BACKLOG // 2 <= self._backlog:
             self._writer.collect_soon()
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from .. import chunks
 from ..config import Options
@@ -28,7 +29,7 @@ class Writer:
     def __init__(self, address: RunAddress, options: Options, observer: Observer, collect: Callable[[], None]) -> None:
         """`collect` is called at the start of each round, to `put` the rows of the steps since the last one."""
         self._address, self._observer, self._collect = address, observer, collect
-        self._queue: deque[tuple[Record, list[Row]]] = deque()
+        self._queue: deque[tuple[Record, list[Any]]] = deque()
         self._rows_in = self._rows_out = 0
         self._held: chunks.Tables = {}  # what no disk would take yet
         self._dropped: dict[str, int] = {}  # by reason
@@ -41,7 +42,8 @@ class Writer:
         self.uploader = uploader.Uploader(address, options.store_uri, observer)
         self._worker = Worker("writer", self._write, lambda: SPOOL_SECONDS)
 
-    def put(self, record: Record, rows: list[Row]) -> None:
+    def put(self, record: Record, rows: list[Any]) -> None:
+        """A row is a dictionary, or a tuple of all of the record's fields."""
         count, queued = len(rows), self._rows_in - self._rows_out
         if queued > MAX_QUEUED_ROWS and _expendable(record.name, queued):
             self._drop(count, _QUEUE_FULL)

@@ -77,8 +77,8 @@ def _scaler_step(loop: Loop, _: Any, scaler: Any, /, optimizer: Any, *args: Any,
     steps = loop.thread.steps
     yield None
     if loop.thread.steps == steps and scaler.is_enabled() and not loop.autologger.claimed():
-        loop.before_update(_innermost(optimizer), skipped=True)
-        loop.after_update(_innermost(optimizer))
+        loop.before_update(loop.thread, _innermost(optimizer), skipped=True)
+        loop.after_update(loop.thread, _innermost(optimizer))
 
 
 def _innermost(optimizer: Any) -> Any:

@@ -1,7 +1,6 @@
 """Follows each backward pass: its loss, the gradients that it reaches, and on a detail step its graph."""
 
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,11 +45,11 @@ class Backward:
             finally:
                 self._forward.deaf_to_gradients = False
             return
-        thread, ident = self._loop.thread, threading.get_ident()
+        thread = self._loop.thread
         if unstepped := thread.unstepped:
             unstepped.after_update()  # any update that the script makes by hand has happened by now
         # Another thread's may be in the middle of a step.
-        watched = [(r, r.held()) for r in (*self._loop.recorders.values(), unstepped) if r and r.thread == ident]
+        watched = [(r, r.held()) for r in (*self._loop.recorders.values(), unstepped) if r and r.thread == thread.ident]
         one, leaves = self._before_backward(
             thread, watched, roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors")
         )
@@ -96,8 +95,7 @@ class Backward:
         thread.scale, writes = None, self._job.writes()
         # This is the step's one wait for the device. It comes now, while the graph still shows where a NaN was born.
         if writes and weights is None and not source:
-            losses = [tensors.number(root) for root in roots if root.numel() == 1 and tensors.readable(root)]
-            one.loss = sum(losses) if len(losses) == len(roots) else None
+            one.loss = _loss(roots)
         if isinstance(source, BackwardPass):
             one.loss, one.scale, source.loss = source.loss, source.scale, 0.0
         broken = not math.isfinite(one.loss or 0.0) and self._is_first_nan(pending)
@@ -186,3 +184,12 @@ class Backward:
                 thread.unstepped = Unstepped(self._autologger, self._forward, self._job, (parameters or leaves)[::-1])
                 thread.unstepped.clearing.after_backward(thread.unstepped.held())
         return claimed
+
+
+def _loss(roots: Sequence[Tensor]) -> float | None:
+    total = 0.0
+    for root in roots:
+        if root.numel() != 1 or not tensors.readable(root):
+            return None
+        total += tensors.number(root)
+    return total

@@ -129,13 +129,15 @@ class DetailReader:
         self._batch.add([*waiting, *(item for look in self._inspections for item in look.on_device)]).fetch()
         return after
 
-    def finish(self, after: list[OnDevice | None], carried: dict[int, float], singles: dict[str, float]) -> Detail:
-        """`singles` has a loss scaler's factor, and the part of it that the optimizer's gradients still carry."""
-        detail, loss_scale = self.detail, singles.get("loss_scale", 1.0)
+    def finish(
+        self, after: list[OnDevice | None], carried: dict[int, float], loss_scale: float, scale: float
+    ) -> Detail:
+        """Takes a loss scaler's factor, and the part of it that the optimizer's gradients still carry."""
+        detail = self.detail
         left = {key: n / loss_scale for ids, v in self._left for key, n in zip(ids, v.values[0].tolist(), strict=True)}
         for one, sample in zip(self._parameters, after, strict=True):
             if isinstance(grad := reduction.digest_of(one.grad), Digest):
-                grad = grad.divided(singles.get("scale", 1.0) if one.applied else loss_scale)
+                grad = grad.divided(scale if one.applied else loss_scale)
             lr = one.lr.values[0] if isinstance(one.lr, OnDevice) else _optional_float(one.lr)
             reading = ParameterReading(one.name, one.layer, reduction.digest_of(one.weight), grad, lr=lr)
             reading.after = sample.values[0] if sample else None

@@ -11,7 +11,10 @@ _WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 
 def held_by(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    held: list[Any] = []
+    for group in optimizer.param_groups:
+        held += group["params"]
+    return held
 
 
 def roots_of(parameters: Collection[int], modules: list[nn.Module]) -> list[nn.Module]:

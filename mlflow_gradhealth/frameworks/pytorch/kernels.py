@@ -47,7 +47,9 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack(internals.foreach_norm(tensors, 2, widest(first.device)))
     # A CPU would copy each tensor to float64. But looking costs it nothing, so only doubtful norms are taken again.
     dtype, most = (None, _CPU_SUM) if first.dtype in _WIDE else (torch.float32, _CPU_PIECE)
-    whole = [tensor if tensor.numel() <= most else _norms_of_pieces(tensor, dtype) for tensor in tensors]
+    whole = tensors
+    if max(map(Tensor.numel, tensors)) > most:
+        whole = [tensor if tensor.numel() <= most else _norms_of_pieces(tensor, dtype) for tensor in tensors]
     if len(whole) == 1 and dtype is None and first.is_contiguous():  # twice as fast
         vector = (flat := whole[0].view(-1)).dot(flat).sqrt().view(1)
     else:
@@ -59,27 +61,28 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
-def sums(values: Tensor) -> list[Tensor]:
+def sums(values: Tensor) -> list[Tensor | float]:
     """For each piece in turn: its sum, its norm, its entries that are not zero, and those that are not finite."""
-    found = []
+    found: list[Tensor | float] = []
     for piece in pieces(values):
         if on_host(piece):
             piece = piece if piece.dtype in _WIDE else piece.float()
             # `count_nonzero` takes 15 times as long.
-            non_zero = torch.ne(piece, 0, out=torch.empty_like(piece)).sum()
-            norm = piece.dot(piece).sqrt()
-            if SAFE_LOW < (value := norm.tolist()) < SAFE_HIGH:
-                found += [piece.sum(), norm, non_zero, _ZERO]
-                continue
-            norm = torch.tensor(_checked(piece, value), dtype=torch.float64, device="cpu")
+            non_zero = torch.ne(piece, 0, out=torch.empty_like(piece)).sum().tolist()
+            norm = _checked(piece, math.sqrt(piece.dot(piece).tolist()))
+            found += [piece.sum().tolist(), norm, non_zero, 0 if norm < math.inf else count(piece - piece).tolist()]
         else:
-            non_zero, (norm,) = _count(piece), internals.foreach_norm([piece], 2, widest(piece.device))
-        found += [piece.sum(dtype=torch.promote_types(piece.dtype, torch.float32)), norm, non_zero]
-        found.append(_count(piece - piece))
+            total = piece.sum(dtype=torch.promote_types(piece.dtype, torch.float32))
+            found += [
+                total,
+                *internals.foreach_norm([piece], 2, widest(piece.device)),
+                count(piece),
+                count(piece - piece),
+            ]
     return found
 
 
-def _count(piece: Tensor) -> Tensor:
+def count(piece: Tensor) -> Tensor:
     """The entries that are not zero. `count_nonzero` would allocate 9 bytes for each entry."""
     return torch.linalg.vector_norm(piece, 0, dtype=torch.promote_types(piece.dtype, torch.float32))
 
@@ -96,7 +99,3 @@ def _checked(tensor: Tensor, value: float) -> float:
     if not 0 < peak < math.inf:
         return float(peak)
     return float(peak * math.hypot(*((piece.double() / peak).norm().tolist() for piece in pieces(tensor))))
-
-
-with torch.inference_mode(False), internals.no_dispatch():
-    _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")

@@ -13,6 +13,7 @@ from ...errors import guarded
 from ...hooks import register
 from ...records import Event
 from . import tensors
+from .discovery import held_by
 from .forward import ForwardWatch
 from .job import Job
 from .nonzero_rank import NonZeroRank
@@ -28,7 +29,7 @@ class Thread:
     """What one thread has done since its last update."""
 
     def __init__(self) -> None:
-        self.pending = Pending()
+        self.ident, self.pending = threading.get_ident(), Pending()
         self.unstepped: Unstepped | None = None
         self.scale: Tensor | None = None  # that a loss scaler has just applied
         self.unscaled: set[int] = set()  # ids of the optimizers whose gradients it has unscaled since
@@ -62,11 +63,10 @@ class Loop:
     def thread(self) -> Thread:
         return self._threads.get(threading.get_ident()) or self._threads.setdefault(threading.get_ident(), Thread())
 
-    def _recorder(self, optimizer: Optimizer) -> Recorder:
-        if (recorder := self.recorders.get(id(optimizer))) is None:
-            kind = Recorder if self._job.writes(settle=True) else NonZeroRank
-            recorder = self.recorders[id(optimizer)] = kind(self.autologger, self._forward, self._job, optimizer)
-            weakref.finalize(optimizer, self._retire, id(optimizer)).atexit = False
+    def _new_recorder(self, optimizer: Optimizer) -> Recorder:
+        kind = Recorder if self._job.writes(settle=True) else NonZeroRank
+        recorder = self.recorders[id(optimizer)] = kind(self.autologger, self._forward, self._job, optimizer)
+        weakref.finalize(optimizer, self._retire, id(optimizer)).atexit = False
         return recorder
 
     def _retire(self, key: int) -> None:
@@ -103,7 +103,7 @@ class Loop:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self.before_update(optimizer)
+            self.before_update(thread, optimizer)
             return None
         measured = False
 
@@ -116,7 +116,7 @@ class Loop:
                 thread.in_closure = False
             if not measured:  # LBFGS calls again, at trial points
                 measured = True
-                guarded(self.before_update)(optimizer)
+                guarded(self.before_update)(thread, optimizer)
             return result
 
         if len(args) > 1:
@@ -125,12 +125,12 @@ class Loop:
 
     def _after_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
         thread = self.thread
-        thread.depth = max(0, thread.depth - 1)
+        thread.depth = thread.depth and thread.depth - 1
         if not thread.depth and not self.autologger.claimed():
-            self.after_update(optimizer)
+            self.after_update(thread, optimizer)
 
-    def before_update(self, optimizer: Optimizer, skipped: bool = False) -> None:
-        thread, recorder = self.thread, self._recorder(optimizer)
+    def before_update(self, thread: Thread, optimizer: Optimizer, skipped: bool = False) -> None:
+        recorder = self.recorders.get(id(optimizer)) or self._new_recorder(optimizer)
         thread.steps += 1
         if tensors.capturing():
             if recorder.stream:
@@ -139,20 +139,23 @@ class Loop:
         self._forward.thread.updates += 1
         if thread.unstepped:
             self.drop_unstepped(thread)
-        pending, ids = thread.pending, set(map(id, recorder.held()))
+        pending, held = thread.pending, held_by(optimizer)
+        ids = recorder.ids if list(map(id, held)) == recorder.order else set(map(id, held))
         if not (passes := pending.take(ids)):
             passes = [one for one in pending.passes if one.unclaimed]
             thread.has_copies |= bool(passes)
-        same = recorder.backwards >= 0 and recorder.thread == threading.get_ident()
+        if ids is not recorder.ids:
+            recorder.follow(held, passes)
+        same = recorder.backwards >= 0 and recorder.thread == thread.ident
         count = thread.backwards - (recorder.backwards if same else thread.backwards_at_step)
-        recorder.thread, recorder.backwards = threading.get_ident(), thread.backwards
-        recorder.before_update(passes, pending.take_clips(ids) if pending.clips else [], count, skipped)
+        recorder.thread, recorder.backwards = thread.ident, thread.backwards
+        recorder.before_update(held, passes, pending.take_clips(ids) if pending.clips else [], count, skipped)
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        thread, recorder = self.thread, self._recorder(optimizer)
+    def after_update(self, thread: Thread, optimizer: Optimizer) -> None:
+        recorder = self.recorders.get(id(optimizer)) or self._new_recorder(optimizer)
         if thread.backwards != recorder.backwards:  # LBFGS has tried other points
             thread.pending.take(recorder.ids)
         recorder.backwards = thread.backwards_at_step = thread.backwards
-        thread.pending.drop_spent(self._forward.registry.held_ids)
+        thread.pending.drop_spent(self._forward.registry)
         self._forward.stepped()
         recorder.after_update()

@@ -1,8 +1,8 @@
 """The numbers of one step, from the moment they are asked for until they reach the host."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -26,6 +26,10 @@ class Measurement:
     lag = RING_STEPS
     detail: Detail | None = None
     split: dict[int, shards.Holders]  # positions in `detail.parameters` that hold only this rank's piece
+    _ids: list[int] | None  # None if the gradients cannot be read
+    _present: list[bool] | None  # which parameters have a gradient; None if all do
+    _singles: Mapping[str, float] = {}
+    _clips: Sequence[tuple[list[int], bool]] = ()
     _expected: Expected | None = None  # if other ranks hold the rest of the parameters
 
     def __init__(
@@ -37,15 +41,17 @@ class Measurement:
         clips: Sequence[Clip],
         optimizer: Any,
     ) -> None:
-        self._ids, self._present = ids, [grad is not None for grad in grads]
-        given = grads if all(self._present) else [grad for grad in grads if grad is not None]
-        vector = tensors.plain_norms(given)
-        self._available = vector is not None or all(map(tensors.readable, given))
-        if vector is None and given and self._available:
-            vector = tensors.norms(given)
-        self.known = known = Numbers(passes=len(passes))  # what the host has already
-        losses = [one.loss for one in passes]
-        known.loss = sum(losses) if losses and None not in losses else None  # type: ignore[arg-type]
+        self._ids, self._present = ids, None
+        if (vector := tensors.plain_norms(grads)) is None:
+            self._present = [grad is not None for grad in grads]
+            if not all(map(tensors.readable, given := list(compress(grads, self._present)))):
+                self._ids = None
+            elif given:
+                vector = tensors.norms(given)
+        self._loss: float | None = 0.0 if passes else None  # still scaled
+        for one in passes:
+            self._loss = None if one.loss is None or self._loss is None else self._loss + one.loss
+        self.known = Numbers(loss=self._loss, passes=len(passes))  # `own` adds what comes from the device
         lr = optimizer.param_groups[0].get("lr") if optimizer is not None else None
         singles = {"loss_scale": passes[-1].scale} if passes and passes[-1].scale is not None else {}
         if (overflow := getattr(optimizer, "found_inf", None)) is not None:
@@ -53,12 +59,12 @@ class Measurement:
             singles |= {"overflow": overflow} | (
                 {} if optimizer.grad_scale is None else {"scale": optimizer.grad_scale}
             )
-        if isinstance(lr, Tensor):
+        if type(lr) is not float and isinstance(lr, Tensor):
             singles["lr"] = lr
         elif lr is not None:
-            known.lr = float(lr)
-        self._singles, self._clips = list(singles), []
+            self.known.lr = float(lr)
         if singles or (clips and vector is not None):
+            self._singles = dict.fromkeys(singles, 1.0)
             self._clips = [(clip.ids, id(optimizer) in clip.unscaled) for clip in clips if vector is not None]
             vector = _joined([] if vector is None else [vector, *(clip.norms for clip in clips)], [*singles.values()])
         self._slot = None if vector is None else ring.put(vector)
@@ -69,35 +75,38 @@ class Measurement:
     def ready(self) -> bool:
         return (not self._slot or self._slot.ready()) and (not self._expected or self._expected.ready())
 
-    def own(self) -> tuple[Numbers, dict[str, float]]:
-        """This rank's numbers, and the single ones by name. Waits for the device."""
-        values = self._slot.values() if self._slot else []
-        numbers = known = self.known
-        count = len(self._singles)
-        singles = dict(zip(self._singles, values[-count:], strict=True)) if count else {}
-        loss_scale, scale = singles.get("loss_scale", 1.0), singles.get("scale", 1.0)
-        if singles:
-            loss, skipped = known.loss and known.loss / loss_scale, known.skipped or bool(singles.get("overflow"))
-            numbers = replace(known, loss=loss, lr=singles.get("lr", known.lr), skipped=skipped)
-        if len(values) == len(self._ids) and not (singles or self._clips):
+    def own(self) -> Numbers:
+        """This rank's numbers. Waits for the device."""
+        numbers, values = self.known, self._slot.values() if self._slot else []
+        if not (self._singles or self._clips or self._present is not None):
             numbers.norms = [*values]
-        elif self._available:
-            rest = iter(values)
-            norms = numbers.norms = [next(rest) / scale if there else None for there in self._present]
-            before: dict[int, float] = {}
+            return numbers
+        singles = self._singles = dict(zip(self._singles, values[len(values) - len(self._singles) :], strict=True))
+        loss_scale, scale = singles.get("loss_scale", 1.0), singles.get("scale", 1.0)
+        numbers.loss, numbers.lr = self._loss and self._loss / loss_scale, singles.get("lr", numbers.lr)
+        numbers.skipped |= bool(singles.get("overflow"))
+        if self._ids is not None:
+            rest, before = iter(values), dict[int, float]()
+            norms = [next(rest) / scale if there else None for there in self._present or [True] * len(self._ids)]
             for ids, unscaled in self._clips:
                 before = {key: next(rest) / (1.0 if unscaled else loss_scale) for key in ids} | before
+            numbers.norms = norms
             if before:
                 numbers.unclipped = [before.get(key, norm) for key, norm in zip(self._ids, norms, strict=True)]
-        return numbers, singles
+        return numbers
+
+    def scales(self) -> tuple[float, float]:
+        """A loss scaler's factor, and the part of it that the gradients still carry. Waits for the device."""
+        self.own()
+        return self._singles.get("loss_scale", 1.0), self._singles.get("scale", 1.0)
 
     def part(self) -> Part:
         """Waits for the device."""
-        numbers, readings = self.own()[0], self.detail.parameters if self.detail else []
+        numbers, readings = self.own(), self.detail.parameters if self.detail else []
         return Part(numbers.norms, numbers.unclipped, {reading.parameter: reading for reading in readings})
 
     def numbers(self) -> Numbers:
-        numbers = self.own()[0]
+        numbers = self.own()
         if expected := self._expected:
             parts = expected.parts(self.part())
             numbers.norms = shards.join_norms({rank: part.norms for rank, part in parts.items()}, expected.holders)
@@ -111,13 +120,9 @@ class Measurement:
             numbers.before_clipping = total_norm(numbers.unclipped)
         return numbers
 
-    @property
-    def loss_is_broken(self) -> bool:
-        return self.known.loss is not None and not math.isfinite(self.known.loss)
-
     def gradient_is_broken(self) -> bool:
         """Waits for the device."""
-        numbers = self.own()[0]
+        numbers = self.own()
         return not numbers.skipped and not math.isfinite(sum(filter(None, numbers.norms or ())))
 
 

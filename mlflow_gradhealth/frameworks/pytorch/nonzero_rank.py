@@ -1,5 +1,7 @@
 """An optimizer on a rank that does not write. It reads its shards, if it has any, and stops when the writer does."""
 
+from torch import Tensor
+
 from ...capture.readings import Plan, Step
 from .passes import BackwardPass, Clip
 from .recorder import Recorder
@@ -13,8 +15,9 @@ class NonZeroRank(Recorder):
     def plan(self) -> Plan:
         return _IDLE
 
-    def before_update(self, passes: list[BackwardPass], clips: list[Clip], count: int, skipped: bool = False) -> None:
-        held = self.follow(passes)
+    def before_update(
+        self, held: list[Tensor], passes: list[BackwardPass], clips: list[Clip], count: int, skipped: bool = False
+    ) -> None:
         if self.peers is None:
             return
         plan = self.peers.advance()

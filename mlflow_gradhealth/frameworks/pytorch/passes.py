@@ -4,7 +4,7 @@ A pass counts for the parameters whose gradients it changed, until those are cle
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import graph, tensors
 from .inspection import Inspection
+from .registry import Registry
 from .transfer import OnDevice
 
 _MOST = 4096
@@ -50,18 +51,21 @@ class Pending:
 
     def take(self, ids: set[int]) -> list[BackwardPass]:
         """An optimizer may step inside a pass. One that has copies of the weights is reached by none."""
-        own = [one for one in self.passes if one.running or not one.reached.isdisjoint(ids)]
-        for one in own:
-            one.reached -= ids
+        own = []
+        for one in self.passes:
+            if one.running or not one.reached.isdisjoint(ids):
+                one.reached -= ids
+                own.append(one)
         return own
 
-    def drop_spent(self, held: Callable[[], set[int]]) -> None:
-        """After an update. `held()` gives the parameters that some optimizer may yet update."""
-        if [one for one in self.passes if one.reached or one.running]:
-            ids = held()
-            self.passes = deque((one for one in self.passes if one.running or one.reached & ids), _MOST)
-        else:
-            self.passes.clear()
+    def drop_spent(self, registry: Registry) -> None:
+        """After an update. A pass stays while some optimizer may yet update a parameter that it reached."""
+        for one in self.passes:
+            if one.reached or one.running:
+                ids = registry.held_ids()
+                self.passes = deque((one for one in self.passes if one.running or one.reached & ids), _MOST)
+                return
+        self.passes.clear()
 
     def take_clips(self, ids: set[int]) -> list[Clip]:
         own = [clip for clip in self.clips if not clip.waiting.isdisjoint(ids)]

@@ -1,5 +1,6 @@
 """Measures the steps of one PyTorch model under one optimizer."""
 
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from ...capture.readings import Plan, Step
 from ...capture.restores import Sample
 from ...capture.run import ModelName
 from ...capture.step import StepRecorder
+from ...capture.stream import Stream
 from ...errors import TrainingStopped, warn_once
 from . import checksums, discovery, shards, tensors
 from .clearing import Clearing
@@ -39,7 +41,7 @@ class Recorder(StepRecorder):
         self._open: tuple[Step, Measurement] | None = None
         self._reader: tuple[DetailReader, Any] | None = None  # with what was carried over from the step before
         self._first_layer: Seen | None = None
-        self._ids: list[int] = []
+        self.order: list[int] = []  # the ids of the parameters
         self.ids: set[int] = set()
         self.in_pieces = False
         self.peers: Peers | None = None
@@ -58,20 +60,23 @@ class Recorder(StepRecorder):
     def replan(self) -> None:
         self._coming = None
 
-    def before_update(self, passes: list[BackwardPass], clips: list[Clip], count: int, skipped: bool = False) -> None:
+    def before_update(
+        self, held: list[Tensor], passes: list[BackwardPass], clips: list[Clip], count: int, skipped: bool = False
+    ) -> None:
         """`count` is the number of backward passes to record if none of them reached these parameters."""
-        held, observed = self.follow(passes), self.coming().detail
+        observed = self.coming().detail
         agreed = self.peers.advance() if self.peers else None
         if not self.prepare():
             return
         first, stream, measurement = self.first, self.stream, self.measure(held, passes, clips)
-        measurement.known.skipped, measurement.known.passes = skipped, measurement.known.passes or count
+        known = measurement.known
+        known.skipped, known.passes = skipped, known.passes or count
         step = self.number()
         if self.peers and self.peers.sharded and agreed and stream:
             stream.schedule.adaptive = False
             measurement.expect(self.peers.expect())
             step.plan = Plan(step.plan.step, agreed.detail or first, agreed.probe)
-        elif measurement.loss_is_broken and stream and not stream.broken and not measurement.own()[0].skipped:
+        elif not math.isfinite(known.loss or 0.0) and stream and not stream.broken and not measurement.own().skipped:
             # The weights are still whole, so this is the moment to look closely at a first NaN.
             step.plan = Plan(step.plan.step, True, True)
         self.open(step, measurement, passes, first, observed)
@@ -80,7 +85,7 @@ class Recorder(StepRecorder):
 
     def measure(self, held: list[Tensor], passes: Sequence[BackwardPass], clips: Sequence[Clip]) -> Measurement:
         grads = list(map(shards.gradient, held)) if self.in_pieces else [parameter.grad for parameter in held]
-        return Measurement(self._ring, grads, self._ids, passes, clips, self.optimizer())
+        return Measurement(self._ring, grads, self.order, passes, clips, self.optimizer())
 
     def open(
         self, step: Step, measurement: Measurement, passes: Sequence[BackwardPass], first: bool, observed: bool
@@ -117,7 +122,7 @@ class Recorder(StepRecorder):
             (step, measurement), (reader, (ids, norms, gone)) = opened, reading
             after = reader.fetch(self._layout(), [norms])
             carried = dict(zip(ids, norms.values[0].tolist(), strict=True)) if norms else {}
-            step.detail = reader.finish(after, carried | dict.fromkeys(gone, 0.0), measurement.own()[1])
+            step.detail = reader.finish(after, carried | dict.fromkeys(gone, 0.0), *measurement.scales())
             measurement.detail, measurement.split = step.detail, reader.split
         return opened
 
@@ -126,12 +131,7 @@ class Recorder(StepRecorder):
             self.finish(*opened)
             if self.stream and opened[0].detail:
                 self.stream.receive()
-        if opened and (stream := self.stream) and self._coming and stream.schedule.adaptive:  # the run is the same
-            self._coming = stream.schedule.plan(stream.next_step)
-            self._forward.want(id(self), self._coming.detail)
-            self._forward.in_rounds = self.is_round and not self._coming.detail
-        else:
-            self.plan_ahead()
+        self.plan_ahead(self.stream if opened and self._coming else None)  # a change of run clears the plan
         if self.peers is None or not (self.run and self.run.options.stop_on):
             self.between_steps()
             return
@@ -141,8 +141,12 @@ class Recorder(StepRecorder):
             self.peers.stopping.flushed()
             raise
 
-    def plan_ahead(self) -> None:
+    def plan_ahead(self, stream: Stream | None = None) -> None:
+        """Given the `stream` of the coming step, the run need not be looked up."""
         self._coming = None
+        if stream and stream.schedule.adaptive:
+            self._coming = stream.schedule.plan(stream.next_step)
+            self._forward.in_rounds = self.is_round and not self._coming.detail
         self._forward.want(id(self), self.coming().detail)
 
     def _save_failure(self) -> None:
@@ -159,20 +163,17 @@ class Recorder(StepRecorder):
 
     # The model.
 
-    def follow(self, passes: Sequence[BackwardPass]) -> list[Tensor]:
-        """Gives the parameters, and finds their model if they are new."""
-        held = self.held()
-        if list(map(id, held)) != self._ids:
-            self._discover(held, passes)
-            self._name(self._layout())
-            self.clearing.most_reached = sum(mark is not None for mark in marks(held))
-            self.in_pieces = any(shards.is_distributed(p) or shards.is_flattened(p) for p in held)
-            if self.optimizer() is not None and self._job.channel:
-                self.peers = Peers(self._job, held, self.updates_done() or 0, self.autologger.options.log_every_n_steps)
-        return held
+    def follow(self, held: list[Tensor], passes: Sequence[BackwardPass]) -> None:
+        """Find the model of parameters that are new."""
+        self._discover(held, passes)
+        self._name(self._layout())
+        self.clearing.most_reached = sum(mark is not None for mark in marks(held))
+        self.in_pieces = any(shards.is_distributed(p) or shards.is_flattened(p) for p in held)
+        if self.optimizer() is not None and self._job.channel:
+            self.peers = Peers(self._job, held, self.updates_done() or 0, self.autologger.options.log_every_n_steps)
 
     def _discover(self, held: list[Tensor], passes: Sequence[BackwardPass]) -> None:
-        known, self._ids, self.ids = bool(self._ids), list(map(id, held)), set(map(id, held))
+        known, self.order, self.ids = bool(self.order), list(map(id, held)), set(map(id, held))
         if (optimizer := self.optimizer()) is not None:
             self._registry.trained[id(optimizer)] = self.ids
         leaves = [leaf for one in passes if one.inspection for leaf in alive(one.inspection.untracked)]
@@ -203,7 +204,7 @@ class Recorder(StepRecorder):
 
     def _name(self, layout: Layout) -> list[tuple[str, str]]:
         by_id = {id(member.tensor): (member.name, member.layer) for member in layout.members}
-        names = self.names = [by_id[key] for key in self._ids]
+        names = self.names = [by_id[key] for key in self.order]
         return names
 
     def model_name(self) -> ModelName:

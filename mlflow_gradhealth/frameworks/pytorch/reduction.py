@@ -30,7 +30,7 @@ class Reduction(OnDevice):
             values = tensors.real(tensor.detach() if tensor.requires_grad else tensor)
             self._shape, self._axis, self._limit = tuple(values.shape), unit_axis, limit
             sample = tensors.picked(values, limit)
-            parts = [sample.clone() if copy else sample]
+            parts: list[Tensor | float] = [sample.clone() if copy else sample]
             if values.numel() > limit:
                 # A long vector counts as one unit.
                 units, axis = (values[None], 0) if values.ndim == 1 else (values, unit_axis)

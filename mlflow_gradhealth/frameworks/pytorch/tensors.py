@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ...capture import restores
 from ...capture.digest import sample_stride
 from . import internals, kernels, shards
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter}
+_KIND = attrgetter("device", "dtype", "layout", "requires_grad")
 
 
 class quiet:
@@ -102,10 +104,10 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
 def plain_norms(tensors: Sequence[Any]) -> Tensor | None:
     """The usual case, in the fewest calls. None unless all are plain, dense and alike."""
-    if len(kinds := {(type(t), t.device, t.dtype, t.layout, t.requires_grad) for t in tensors}) != 1:
+    if not _PLAIN.issuperset(map(type, tensors)) or len(kinds := set(map(_KIND, tensors))) != 1:
         return None
-    kind, _, dtype, layout, requires_grad = kinds.pop()
-    if not (kind in _PLAIN and dtype.is_floating_point and layout is torch.strided and readable(tensors[0])):
+    _, dtype, layout, requires_grad = kinds.pop()
+    if not (dtype.is_floating_point and layout is torch.strided and readable(tensors[0])):
         return None
     if not (requires_grad or internals.dispatch_modes() or internals.function_modes()):
         return kernels.norms(tensors)

@@ -72,9 +72,9 @@ class OnDevice:
 
     __slots__ = ("parts", "values")
 
-    def __init__(self, *parts: Tensor) -> None:
+    def __init__(self, *parts: Tensor | float) -> None:
         self.parts = parts
-        self.values: list[Any] = [None] * len(parts)  # an array for each vector, and a number for each scalar
+        self.values: list[Any] = [*parts]  # an array for each vector, and a number for each scalar
 
 
 class Batch:
@@ -89,9 +89,11 @@ class Batch:
         for item in items:
             if isinstance(item, OnDevice):
                 for at, part in enumerate(item.parts):
-                    tensors, places = groups.setdefault((part.device, part.dtype, part.ndim), ([], []))
-                    tensors.append(part)
-                    places.append((item, at, part.numel() if part.ndim else None))
+                    if not isinstance(part, (float, int)):
+                        tensors, places = groups.setdefault((part.device, part.dtype, ndim := part.ndim), ([], []))
+                        tensors.append(part)
+                        places.append((item, at, part.numel() if ndim else None))
+                        item.values[at] = None
                 item.parts = ()
         with quiet():
             for (device, _, ndim), (tensors, places) in groups.items():

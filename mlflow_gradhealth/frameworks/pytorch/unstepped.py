@@ -29,7 +29,9 @@ class Unstepped(Recorder):
 
     def after_backward(self, one: BackwardPass) -> None:
         self._pass, self._first = [one], self.first
-        self.before_update(self._pass, [], 1)
+        if list(map(id, held := self.held())) != self.order:
+            self.follow(held, self._pass)
+        self.before_update(held, self._pass, [], 1)
         self.plan_ahead()
 
     def clipped(self, clips: Sequence[Clip]) -> None:
