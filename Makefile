@@ -25,7 +25,7 @@ docs: $(VENV)/dev.stamp
 
 gpu-check: $(VENV)/gpu-check.stamp
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
-	$(BIN)/python -m pytest -n 4 tests/pytorch/test_devices.py -k cuda
+	$(BIN)/python -m pytest -n 4 tests/pytorch/test_kernels.py tests/pytorch/test_devices.py -k cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

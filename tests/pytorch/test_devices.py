@@ -1,42 +1,24 @@
-"""One path for every device. `make gpu-check` runs the cases named `cuda`, which skip without a GPU."""
+"""Whole trainings take one path on every device."""
 
 import copy
 import math
 import threading
-import warnings
-from collections import Counter
 
 import pandas as pd
 import pytest
 import torch
-import transformers
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.utils import clip_grad_norm_
 
 from benchmarks import accelerator
-from mlflow_gradhealth import autolog, checkpoints, diagnose, history
-from mlflow_gradhealth.capture.statistics import moments
-from mlflow_gradhealth.frameworks.pytorch import kernels, reduction, tensors, transfer
-from tests.pytorch.checks import assert_true, batch, close_to, cross_entropy, norm, unchanged
+from mlflow_gradhealth import checkpoints, diagnose, history
+from mlflow_gradhealth.frameworks.pytorch import kernels
+from tests.pytorch.checks import assert_true, batch, close_to, cross_entropy, unchanged
+from tests.pytorch.devices import cuda_only, device, devices, kernels_too, needs_gpu
 from tests.support import mlp, python, record, warnings_of
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-cuda_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
-devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-kernels_too = pytest.mark.parametrize(
-    "device", ["cpu", "stand-in", pytest.param("cuda", marks=needs_gpu)], indirect=True
-)
-
-
-@pytest.fixture
-def device(request, monkeypatch):
-    """The stand-in is a CPU that is given an accelerator's kernels and its ring."""
-    if request.param == "stand-in":
-        monkeypatch.setattr(kernels, "on_host", lambda tensor: False)
-    return request.param.replace("stand-in", "cpu")
+__all__ = ["device"]
 
 
 def loop(reference, model, device, steps=8, optimizer=None, forward=None):
@@ -48,45 +30,6 @@ def loop(reference, model, device, steps=8, optimizer=None, forward=None):
         loss.backward()
         reference.note(model, loss)
         optimizer.step()
-
-
-@kernels_too
-@settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(
-    shape=st.lists(st.sampled_from([1, 2, 7, 30]), max_size=3),
-    dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
-    exponent=st.sampled_from([-30, -6, 0, 4, 30]),
-    zeros=st.sampled_from([0, 0.5, 1]),
-    poison=st.sampled_from([None, None, None, math.nan, math.inf, -math.inf]),
-    transposed=st.booleans(),
-    limit=st.sampled_from([16, 10_000]),
-    piece=st.sampled_from([20, 500, 2**20]),
-)
-def test_digests_and_norms_of_any_tensor(device, shape, dtype, exponent, zeros, poison, transposed, limit, piece):
-    generator = torch.Generator().manual_seed(len(shape))
-    values = torch.randn(shape, generator=generator, dtype=torch.float64) * 10.0**exponent
-    tensor = values.where(torch.rand(shape, generator=generator) >= zeros, 0).to(dtype)
-    if poison is not None:
-        tensor.view(-1)[-1] = poison
-    tensor = tensor.to(device).transpose(0, -1) if transposed else tensor.to(device)
-    exact = tensor.cpu().double().reshape(tensor.shape or 1)
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("_PIECE", "_CPU_PIECE", "_CPU_SUM"):
-            patch.setattr(kernels, name, max(piece, tensor.numel() // 40))
-        digest, norms = reduction.digest(tensor, 0, limit), tensors.norms([tensor, torch.ones(4, device=device)])
-    length = pytest.approx(norm(exact), rel=1e-4, abs=0, nan_ok=True)
-    assert norms.tolist() == [length, 2]
-    assert digest.norm == length
-    assert (digest.size, digest.zeros) == (exact.numel(), int((exact == 0).sum()))
-    assert digest.non_finite == int((~exact.isfinite()).sum())
-    if not digest.non_finite:
-        expected = [float(value) for value in (exact.mean(), exact.std(correction=0), exact.abs().max())]
-        assert moments(digest) == pytest.approx(expected, rel=1e-3, abs=1e-5 * expected[2])
-        stride = next(n for n in range(math.ceil(exact.numel() / limit), 10**6) if math.gcd(n, exact.numel()) == 1)
-        assert digest.sample.tolist() == exact.flatten()[::stride].tolist()
-        if exact.ndim > 1:
-            assert digest.unit_max.tolist() == exact.flatten(1).amax(1).tolist()
 
 
 @kernels_too
@@ -111,83 +54,6 @@ def test_training_keeps_its_bits_and_has_the_statistics_of_a_cpu(device, monkeyp
         pd.testing.assert_frame_equal(ours, theirs, rtol=2e-3, atol=2e-5)
 
 
-def test_a_row_of_the_ring_is_read_only_once_all_of_it_has_come(monkeypatch):
-    def arrive(*_):
-        while late:
-            target, source = late.pop()
-            target[:] = source
-
-    late, ring = [], transfer.Ring()
-    monkeypatch.setattr(kernels, "on_host", lambda tensor: False)
-    monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source, non_blocking: late.append((target, source)))
-    monkeypatch.setattr(torch.accelerator, "synchronize", arrive)
-    first = ring.put(torch.tensor([0.0, math.inf]))
-    late[0][0][1] = math.inf
-    assert not first.ready()
-    slots = [ring.put(torch.full([1 + step % 2], float(step))) for step in range(2 * transfer.RING_STEPS)]
-    assert first.ready() and not slots[-1].ready()
-    assert first.values() == [0, math.inf]
-    assert [slot.values() for slot in slots] == [[step] * (1 + step % 2) for step in range(len(slots))]
-
-
-def gpt2_step(blocks, device):
-    config = transformers.GPT2Config(n_layer=blocks, n_embd=96, vocab_size=999, bos_token_id=0, eos_token_id=0)
-    model = transformers.GPT2LMHeadModel(config).to(device)
-    optimizer, tokens = torch.optim.SGD(model.parameters(), 0.01), torch.randint(999, (2, 24), device=device)
-
-    def step():
-        optimizer.zero_grad()
-        model(tokens, labels=tokens).loss.backward()
-        clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    return step
-
-
-def counted(step, device):
-    """The outermost operations, and the waits for the device."""
-    with warnings.catch_warnings(record=True) as stalls, torch.autograd.profiler.profile() as profile:
-        warnings.simplefilter("always")
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("warn")
-        try:
-            step()
-        finally:
-            if device == "cuda":
-                torch.cuda.set_sync_debug_mode("default")
-    events = [event for event in profile.function_events if event.name.startswith("aten::")]
-    reads = sum(event.name == "aten::_local_scalar_dense" for event in events)
-    return Counter(
-        operations=sum(not (event.cpu_parent and event.cpu_parent.name.startswith("aten::")) for event in events),
-        waits=sum("called a synchronizing" in str(stall.message) for stall in stalls) if device == "cuda" else reads,
-    )
-
-
-@kernels_too
-def test_an_ordinary_step_waits_once_and_adds_a_few_operations_whatever_the_depth(device):
-    added = {}
-    for blocks in (2, 12):
-        autolog(disable=True)
-        step = gpt2_step(blocks, device)
-        step()
-        bare, counts, hooked = counted(step, device), {}, []
-
-        def training(blocks=blocks, counts=counts, hooked=hooked):
-            step = gpt2_step(blocks, device)
-            for number in range(7):
-                hooked.append(bool(nn.modules.module._global_forward_hooks))
-                counts[number] = counted(step, device) if number in (3, 4, 6) else step()
-
-        run_id = record(training, log_every_n_steps=3)
-        assert history(run_id)["detail"].tolist() == hooked == [number % 3 == 0 for number in range(7)]
-        added[blocks] = counts[4] - bare
-        assert (counts[3] - bare)["waits"] <= 4
-        assert (counts[6] - bare)["waits"] <= 4
-    assert added[2] == added[12]
-    assert added[12]["waits"] == 1
-    assert added[12]["operations"] <= 24
-
-
 NAN_ON_AN_ORDINARY_STEP = """
     import torch, mlflow, mlflow_gradhealth as gh
     from torch import nn
@@ -201,18 +67,18 @@ NAN_ON_AN_ORDINARY_STEP = """
         torch._lazy.ts_backend.init()
     gh.autolog(log_every_n_steps=1000, silent=True)
     torch.manual_seed(0)
-    for fault in ("input", "layer", "target", "backward"):
+    for fault in ("input", "layer", "target", "backward", "masked"):
         model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), Root(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
         optimizer = torch.optim.SGD(model.to(device).parameters(), 0.01)
         with mlflow.start_run(experiment_id=mlflow.create_experiment(fault)) as run:
             for step in range(9):
                 x, y, now = torch.randn(32, 8), torch.randn(32, 1), fault if step == 6 else None
-                x[0, 0], y[0, 0] = torch.nan if now == "input" else 0, torch.nan if now == "target" else 0
+                x[0, 0], y[0, 0] = torch.nan if now in ("input", "masked") else 0, torch.nan if now == "target" else 0
                 shift = -9.0 if now == "layer" else 1.0
                 hidden = model[:4](x.to(device)) if now == "backward" else None
                 out = model[4:](hidden + (hidden * 0).sqrt()) if now == "backward" else model(x.to(device))
                 optimizer.zero_grad()
-                (out - y.to(device)).square().mean().backward()
+                (out - y.to(device))[int(now == "masked") :].square().mean().backward()
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 if device == "lazy":
@@ -235,6 +101,7 @@ def test_a_nan_born_on_an_ordinary_step_is_placed(device, capsys):
         "layer,non-finite,6,2,False",
         "target,non-finite,6,,True",
         "backward,non-finite,6,3,False",
+        "masked,non-finite,6,5,False",
     ]
 
 
