@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...records import INPUT, NON_FINITE, Event
+from ...records import INPUT, NON_FINITE, Event, Role
 from .. import signs
 from ..findings import CRITICAL, INFO, WARNING, Finding, Harm
 from ..training import Training
@@ -19,6 +19,10 @@ _IN_FORWARD = "look there for an overflow (exp, float16), a division by zero, or
 _IN_BACKWARD = (
     "look there for sqrt, a norm or a power at zero, or a `where` whose unused branch is NaN. Add a small epsilon, or "
     "mask the input and not the result."
+)
+_MASKED = (
+    "look for NaN in that step's batch, also in its padding, and fill it before the forward pass: a mask on the loss "
+    "does not keep it out of the gradient. If the loss takes a norm or a root of the weights, add a small epsilon."
 )
 _IN_CHECKPOINT = "Yet the checkpoints from step {} on hold NaN or infinity, in weights or running statistics."
 _IN_STATISTICS = (
@@ -129,7 +133,15 @@ def _birth(t: Training, step: int, row: Any) -> Birth:
     if row["loss_state"] in NON_FINITE or _flag(row, "output_non_finite"):
         return _in_forward(row, bad, _event(t, Event.NON_FINITE_FORWARD, step))
     known = "The loss was finite. " if row["loss_state"] in ("finite", "zero") else ""
-    layer, where = _in_backward(t, step, _event(t, Event.NON_FINITE_BACKWARD, step))
+    gradients, event = _gradients_at(t, step), _event(t, Event.NON_FINITE_BACKWARD, step)
+    if (event is None or bad.any()) and (layer := _given_nan(gradients)):
+        message = (
+            f"{known}The gradient of the weights of {layer} was NaN and that of its bias was finite, so the NaN did "
+            "not come back from the loss. It reached that layer in the forward pass, in samples that the loss leaves "
+            "out, or a penalty on those weights made it."
+        )
+        return layer, message, _MASKED
+    layer, where = _in_backward(t, gradients, event)
     return layer, f"{known}The first NaN or infinity was born {where}.", _IN_BACKWARD
 
 
@@ -171,18 +183,32 @@ def _in_forward(row: Any, bad: pd.Series, event: Any) -> Birth:
     return end, message, _IN_FORWARD
 
 
-def _in_backward(t: Training, step: int, event: Any) -> tuple[str | None, str]:
+def _gradients_at(t: Training, step: int) -> pd.DataFrame:
+    """`weights` in execution order, of those that got a gradient, with whether that was `bad`."""
+    rows = t.parameters[t.parameters["step"] == step].set_index("parameter").reindex(t.weights.index)
+    # Clipping spreads a NaN to gradients that were finite.
+    unclipped = rows["backward_grad_norm"].astype(float)
+    bad = rows["grad_state"].isin(NON_FINITE) & ~np.isfinite(unclipped)
+    found = t.weights.assign(bad=bad, nan=bad & (rows["grad_state"] == "nan") & ~np.isinf(unclipped))
+    return found[rows["grad_state"].isin(["finite", "zero", *NON_FINITE]) & t.weights["depth"].notna()]
+
+
+def _given_nan(rows: pd.DataFrame) -> str | None:
+    """The first layer whose input was not finite. A matrix's gradient is a product with that, and a bias's is not."""
+    sound_bias = rows["layer"][~rows["matrix"] & ~rows["bad"]]
+    given = rows["nan"] & rows["matrix"] & rows["role"].isin([Role.DENSE, Role.CONV]) & rows["layer"].isin(sound_bias)
+    # A NaN in the input of one layer may come back through a curve to all that lie before it.
+    return str(rows["layer"][given].iloc[0]) if given.any() and given[rows["bad"]].iloc[-1] else None
+
+
+def _in_backward(t: Training, rows: pd.DataFrame, event: Any) -> tuple[str | None, str]:
     if event and event.next_layer is None and event.layer in (t.output, None, *t.layers.index[-1:]):
         return None, f"in the backward pass of the loss, at the operation {event.operation}"
     if event:
         after = f"after {event.layer}" if event.layer else "at the start"
         place = f"{after} and no later than {event.next_layer}" if event.next_layer else after
         return event.next_layer or event.layer, f"in the backward pass of the operation {event.operation}, {place}"
-    rows = t.parameters[t.parameters["step"] == step].set_index("parameter").reindex(t.weights.index)
-    rows = rows[rows["grad_state"].isin(["finite", "zero", *NON_FINITE]) & t.weights["depth"].notna()]
-    # Clipping spreads a NaN to gradients that were finite.
-    bad = rows["grad_state"].isin(NON_FINITE) & ~np.isfinite(rows["backward_grad_norm"].astype(float))
-    if not bad.any():
+    if not (bad := rows["bad"]).any():
         return None, "in the backward pass; the layers were not observed at this step"
     layer = rows["layer"][bad].iloc[-1]
     later = [name for name in dict.fromkeys(rows["layer"].iloc[np.flatnonzero(bad)[-1] :]) if name != layer]
