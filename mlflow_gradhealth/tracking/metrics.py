@@ -78,6 +78,9 @@ def _of_stream(tables: Tables, stream: dict, layers: dict[str, list[str]] | None
     by_layer = () if layers is None else _layer_series(tables, key, layers)
     for name, share, at, values in itertools.chain(_step_series(steps), by_layer):
         keep = peaks(values, int(count * share))
+        if 2 < len(keep) < len(values):  # the two ends of a flat stretch draw the same line
+            moves = values[keep[1:]] != values[keep[:-1]]
+            keep = keep[np.r_[True, moves[1:] | moves[:-1], True]]
         if every:
             keep = np.union1d(keep, np.flatnonzero(at % every == 0))
         stamps = (times[np.minimum(numbers.searchsorted(at[keep]), len(numbers) - 1)] * 1000).astype(np.int64)

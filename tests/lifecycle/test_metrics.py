@@ -18,9 +18,10 @@ from tests.support import record
 
 def _chunk(steps, *, seconds, layers=(), norms=None, prefix="gradhealth", every=None):
     stream = {"stream": prefix, "first_step": 0, "metric_prefix": prefix}
-    common = [{"stream": prefix, "step": step, "grad_state": "finite", "grad_norm": 1.0} for step in steps]
+    same = {"stream": prefix, "grad_state": "finite", "grad_norm": 1.0, "lr": 0.1, "skipped": False}
+    common = [same | {"step": step} for step in steps]
     rows = [
-        row | {"time": 1e9 + seconds * i / len(steps), "loss": 1.0, "loss_state": "finite", "lr": 0.1, "skipped": False}
+        row | {"time": 1e9 + seconds * i / len(steps), "loss": 1 / (1 + i), "loss_state": "finite"}
         for i, row in enumerate(common)
     ]
     for row in rows:
@@ -60,6 +61,12 @@ def test_a_fast_loop_is_thinned_and_its_spike_and_first_nan_are_there():
 def test_a_short_fast_run_has_a_chart_wherever_a_finding_cut_its_chunks():
     for cut, fewest in ((3, 200), (250, 35)):
         assert len(_series(metrics.of_chunk(_chunk(range(cut, 600), seconds=0.1), {}), "loss")) >= fewest
+
+
+def test_a_flat_stretch_of_a_thinned_series_keeps_only_its_ends():
+    found = _series(metrics.of_chunk(_chunk(range(2000), seconds=2, norms={1000: math.nan}), {}), "non_finite")
+    assert [found[step] for step in sorted(found)] == [0, 0, 1, 0, 0]
+    assert {0, 1000, 1999} <= set(found)
 
 
 def test_a_chunk_of_five_minutes_gives_a_bounded_number_of_values():
