@@ -27,6 +27,7 @@ from .window import Window
 _REST = 150  # times the length of a review, before the next one
 _AFTERMATH = 10.0  # seconds from an anomaly to a review of what came of it
 _LONGEST_CALM = 300.0  # seconds between reviews, while the run has had no anomaly and has not doubled its length
+_NOT_COMPARED = "It is yet to be compared with earlier runs. `gradhealth sync` does that, and gives its status."
 
 
 class Live:
@@ -91,7 +92,7 @@ class Live:
                 f"the run cannot be compared with others now ({redact(error)}). `gradhealth sync` does it later."
             )
         if final and not self._final:
-            self._review()
+            self._without_comparison()
         self._tag(final)
 
     def between_steps(self) -> None:
@@ -99,7 +100,7 @@ class Live:
             self._call_back(self._news.popleft())
 
     def finish(self) -> None:
-        verdict = self._verdict if self._final else guarded(self._review)()
+        verdict = self._verdict if self._final else guarded(self._without_comparison)()
         if verdict is None or not verdict.profile.streams:
             return
         announced = [_identity(row) in self._told for row in verdict.findings]
@@ -117,6 +118,12 @@ class Live:
         profile = summarise(trainings, saves)
         self._verdict = assemble({"run_id": self._run_id}, profile, profile.findings, saves)
         return self._verdict
+
+    def _without_comparison(self) -> Verdict:
+        """The last verdict, if the store or the server is away. A regression would go unseen, so it is not healthy."""
+        if (verdict := self._review()).status == HEALTHY:
+            verdict.status, verdict.incomplete = UNKNOWN, _NOT_COMPARED
+        return verdict
 
     def _note(self, verdict: Verdict, passed_over: str | None) -> list[Row]:
         """Queue the findings that are new, but for those of one severity."""

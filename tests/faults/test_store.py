@@ -86,7 +86,8 @@ def _without_its_store(trainer, **env):
     ).ends_unharmed(warnings=1)
     assert "gradhealth sync" in process.warnings[0]
     run = only_run()
-    assert (run.info.status, run.data.tags["gradhealth.status"]) == ("FINISHED", "healthy")
+    assert (run.info.status, run.data.tags["gradhealth.status"]) == ("FINISHED", "unknown")
+    assert "yet to be compared" in process.stderr
     assert len(uploaded(run.info.run_id)["step"]) == 60
     assert not spools()
     return run.info.run_id
@@ -99,6 +100,7 @@ def test_a_run_ends_with_its_verdict_while_the_database_is_away(database, traine
     assert stored(run_id).empty
     sync()
     assert_every_row_once(run_id)
+    assert only_run().data.tags["gradhealth.status"] == "healthy"
 
 
 def test_a_locked_sqlite_file(workspace, trainer):
