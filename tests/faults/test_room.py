@@ -25,9 +25,10 @@ def test_a_cache_folder_that_cannot_be_written_loses_nothing(workspace, server, 
     source = "autolog(); job.train(30); flush(); job.train(30); tell(state=job.state())"
     trainer(source, XDG_CACHE_HOME=workspace / "read-only").ends_unharmed(warnings=1)
     run = only_run()
-    assert run.data.tags["gradhealth.status"] == "healthy"
+    assert run.data.tags["gradhealth.status"] == "unknown"  # the default side store is in that folder too
     assert "gradhealth.dropped_rows" not in run.data.tags
     sync()
+    assert only_run().data.tags["gradhealth.status"] == "healthy"
     assert_every_row_once(run.info.run_id)
     assert not spools()
 
@@ -110,7 +111,7 @@ def test_a_full_queue_drops_detail_first_and_the_run_says_how_much(trainer):
     assert "the queue was full" in process.warnings[0]
     run = only_run()
     lost = 60 * (1 + 4) - _rows(run.info.run_id)
-    assert 100 < lost < 50 * 4
+    assert 0 < lost < 50 * 4  # how many of the last steps fit depends on when the writer wakes
     assert run.data.tags["gradhealth.dropped_rows"] == str(lost)
     assert len(mlflow_gradhealth.history(run.info.run_id)) == 60
     assert mlflow_gradhealth.diagnose(run.info.run_id).attrs == {

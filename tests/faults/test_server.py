@@ -94,7 +94,8 @@ def test_sync_makes_the_run_of_a_script_that_never_reached_the_server(proxy, tra
     said = process.warnings[0] + process.stderr
     assert "still to be sent" in said
     assert "gradhealth sync" in said
-    assert "healthy" in process.stderr  # the verdict needs no server
+    assert "60 steps, no fault found" in process.stderr  # that much needs no server
+    assert "healthy" not in process.stderr
 
     proxy.up()
     assert not runs()
