@@ -33,22 +33,8 @@ class RowBuilder:
         for step, time, loss, lr, norm, readable, clipped, *flags, passes, graph_size, detail in summaries:
             elapsed, self._last_time = None if self._last_time is None else time - self._last_time, time
             gradient = (norm, state_of(norm) if readable else State.UNAVAILABLE.value, clipped)
-            rows.append(
-                (
-                    self._key,
-                    step,
-                    time,
-                    loss,
-                    state_of(loss),
-                    lr,
-                    *gradient,
-                    *flags,
-                    elapsed,
-                    passes,
-                    graph_size,
-                    detail,
-                )
-            )
+            start = (self._key, step, time, loss, state_of(loss), lr)
+            rows.append((*start, *gradient, *flags, elapsed, passes, graph_size, detail))
         self._write(STEPS, rows)
 
     def add_parameters(self, step: Step, numbers: Numbers) -> None:
