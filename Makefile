@@ -10,8 +10,9 @@ TORCH := torch==2.13.0
 demo: $(VENV)/demo.stamp
 	$(BIN)/gradhealth demo
 
+# Many tests start a process, and each would compile the package again.
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -n 2 --dist loadfile -rsfE $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile -rsfE $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ import pytest
 
 import mlflow_gradhealth
 from mlflow_gradhealth import errors
+from mlflow_gradhealth.store import database
 from mlflow_gradhealth.views import publishing
 from tests import servers
 
@@ -29,15 +30,22 @@ def empty_database(tmp_path_factory):
     return folder / "mlflow.db"
 
 
+@pytest.fixture(scope="session")
+def empty_store(empty_database):
+    database.open_store(f"sqlite:///{empty_database}")
+    return empty_database.with_name("gradhealth.db")
+
+
 @pytest.fixture(autouse=True)
-def economies(request, monkeypatch):
+def economies(request, monkeypatch, tmp_path, empty_store):
     # Here the heap holds every framework, and each full collection would walk it.
     gc.collect()
     gc.freeze()
-    # The report takes longer than these trainings. Files with the oddest records still draw it.
+    # The report and a new store take longer than these trainings. Files with the oddest records still get both.
     folder, file = request.path.parts[-2:]
     if folder in ("contract", "diagnosis", "pytorch", "tf") and file not in ("test_unusual.py", "test_rules.py"):
         monkeypatch.setattr(publishing, "publish", lambda reader, verdict: None)
+        shutil.copy(empty_store, tmp_path)
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +66,7 @@ def workspace(tmp_path, monkeypatch, empty_database):
             mlflow.end_run()
     finally:
         mlflow_gradhealth.autolog(disable=True)
-        mlflow_gradhealth.store.database.prefer(None)
+        database.prefer(None)
         errors.forget_warnings()
     faults, errors.swallowed[:] = list(errors.swallowed), []
     if faults:

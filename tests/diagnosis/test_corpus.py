@@ -1,4 +1,4 @@
-"""A quick part of the published score: for each rule a case that fires and its twin, and the healthy look-alikes."""
+"""A quick part of the published score: for each rule a case that fires and its twin, and some healthy look-alikes."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from tests.support import record, warnings_of
 
 CASES = {case.name: case for case in corpus.load("torch", ("tuning",))}
 FIRST_OF_RULE = {case.causes[0]: case for case in reversed(CASES.values()) if case.causes}
-HEALTHY = [case for case in CASES.values() if "healthy" in case.name]
+HEALTHY = [case for case in CASES.values() if "healthy" in case.name][::3]  # the benchmark trains them all
 
 
 def short(case):

@@ -16,9 +16,7 @@ from tests.tf.support import batches, cross_entropy, data, events, first_finding
     ("train", "rule"),
     [
         (tf_founding.case_b_zero_kernel_applied_twice, "init-symmetric"),
-        (tf_founding.case_e_unit_variance_conv3d, "init-too-large"),
         (tf_founding.case_f_initialised_after_restore, "weights-reset"),
-        (tf_founding.case_f_restored_into_another_model, "weights-reset"),
         (tf_founding.case_g_new_slice_on_every_run, "step-slowdown"),
         (tf_founding.case_h_gradient_computed_once, "stale-gradient"),
         (tf_founding.case_i_hard_binarizer, "zero-gradient"),

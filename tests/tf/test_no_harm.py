@@ -204,6 +204,8 @@ def test_keras_on_pytorch_is_recorded_once():
 def test_keras_on_jax_warns_once():
     result = python(
         """
+        import sys
+        sys.modules["tensorflow"] = None  # as on a machine that has JAX alone
         import mlflow_gradhealth as gh
         gh.autolog()
         import keras, numpy as np
