@@ -99,6 +99,11 @@ class RunRecorder:
     def acts_on_findings(self) -> bool:
         return bool(self.options.on_finding or self.options.stop_on or self.options.save_on_failure)
 
+    def another_probe_follows(self, stream: Stream) -> bool:
+        """Whether another stream is about to probe the step that this one just took. One review then serves both."""
+        step, later = stream.next_step - 1, self.streams[self.streams.index(stream) + 1 :]  # earlier ones may be done
+        return any(other.next_step == step and other.schedule.plan(step).probe for other in later)
+
     def between_steps(self, agree: Callable[[TrainingStopped | None], TrainingStopped | None] | None) -> None:
         """In a job of several ranks, `agree` is told why training should end, and returns that once all of them can."""
         self.observer.between_steps()

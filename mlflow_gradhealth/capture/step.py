@@ -145,7 +145,7 @@ class StepRecorder:
     def between_steps(self, agree: Callable[[TrainingStopped | None], TrainingStopped | None] | None = None) -> None:
         """On the training thread. It raises `TrainingStopped` if the user asked for that."""
         if (run := self.run) and (stream := self.stream):
-            if stream.review_due or (self._probed and run.acts_on_findings):
+            if stream.review_due or (self._probed and run.acts_on_findings and not run.another_probe_follows(stream)):
                 stream.review_due = False
                 run.writer.review(wait=run.acts_on_findings)
             self._probed = False

@@ -10,6 +10,7 @@ import mlflow_gradhealth
 from mlflow_gradhealth import TrainingStopped, diagnose, history
 from mlflow_gradhealth._autolog import window
 from mlflow_gradhealth.analytics import rules
+from mlflow_gradhealth.export.writer import Writer
 from tests.support import mlp, record, train
 
 LATE = 137
@@ -111,6 +112,21 @@ def test_a_finding_is_printed_under_the_cell_that_caused_it_and_names_its_model(
         InteractiveShell.clear_instance()
     told = f"gradhealth  critical  non-finite  from step {LATE}, first in (input)  (Sequential#2 / Adam)"
     assert printed == [[], [told], []]
+
+
+def test_models_that_step_in_turn_share_a_wait_and_one_that_is_done_puts_off_none(monkeypatch):
+    def training():
+        train(mlp(), steps=1)
+        pairs = [(model, torch.optim.Adam(model.parameters())) for model in map(mlp, range(3))]
+        for _ in range(4):
+            waits.append(0)
+            for pair in pairs:
+                train(*pair, 1)
+
+    waits = [0]
+    monkeypatch.setattr(Writer, "review", lambda writer, wait: waits.append(waits.pop() + wait))
+    record(training, stop_on="warning")
+    assert waits == [1, 3, 1, 0, 1]
 
 
 def test_waiting_for_one_models_verdict_does_not_judge_all_the_others_again(monkeypatch):
