@@ -22,6 +22,7 @@ from .spool import ATTACHMENTS, Spool
 DROPPED_TAG = "gradhealth.dropped_rows"
 _DROPPED_BY = "mlflow.gradhealth.dropped."  # and a writer's name
 KEPT_DAYS = 7  # from when the server first says that there is no such run: another may be at its address for a while
+CLAIM_SECONDS = 30.0  # for a reader or another sender to let go of the spool of a run that is over
 
 
 class Trouble(NamedTuple):
@@ -127,17 +128,38 @@ def report_dropped(server: Server, run_id: str, writer: str, rows: int) -> None:
 
 def deliver_abandoned(server: Server, interrupted: Callable[[], bool] = bool) -> Iterator[Trouble]:
     """Send what trainers on this machine left behind when they died or gave up. Gives what went wrong."""
-    # Endings go last: a run must not look ended before it has its rows.
-    for spool in sorted(Spool.on_disk(server.uri), key=lambda spool: bool(spool.address.as_note().get("ending"))):
+    # Endings go last, and wait for a spool that is in other hands: a run must not look ended before it has its rows.
+    spools = sorted(Spool.on_disk(server.uri), key=_has_ending)
+    ended = {spool.address.first_id for spool in spools if _has_ending(spool)}
+    held: set[str] = set()
+    for spool in spools:
         if interrupted():
             return
-        if not spool.claim():
+        run = spool.address.first_id
+        if run in held and _has_ending(spool):
+            continue
+        if not _claim(spool, CLAIM_SECONDS if run in ended else 0, interrupted):
+            if spool.folder.exists():
+                held.add(run)
             continue
         try:
             if trouble := _finish(spool, server, interrupted):
                 yield trouble
         finally:
             spool.release()
+
+
+def _has_ending(spool: Spool) -> bool:
+    return bool(spool.address.as_note().get("ending"))
+
+
+def _claim(spool: Spool, seconds: float, interrupted: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not spool.claim():
+        if time.monotonic() >= deadline or interrupted() or not spool.folder.exists():
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def _finish(spool: Spool, server: Server, interrupted: Callable[[], bool]) -> Trouble | None:

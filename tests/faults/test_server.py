@@ -1,5 +1,6 @@
 """The tracking server is down, hangs or is slow."""
 
+import threading
 import time
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 
 import mlflow_gradhealth
 from mlflow_gradhealth.export import upload
+from mlflow_gradhealth.export.spool import Spool
+from mlflow_gradhealth.tracking.server import Server
 from tests.faults.support import assert_every_row_once, chunk_names, only_run, runs, spools, stored, sync, until
 
 outages = pytest.mark.parametrize("outage", ["down", "hang"])
@@ -257,6 +260,25 @@ def test_the_next_trainer_on_the_machine_sends_what_the_last_one_left(proxy, tra
     assert not process.ends().warnings
     assert len(mlflow_gradhealth.history(runs()[0].info.run_id)) == 60
     assert not spools()
+
+
+def test_a_run_is_not_ended_while_a_reader_holds_its_unsent_rows(proxy, trainer, monkeypatch):
+    proxy.down()
+    trainer("autolog(); job.train(60)").ends()
+    proxy.up()
+    server = Server(proxy.url)
+    (rows,) = (spool for spool in Spool.on_disk(server.uri) if spool.unsent())
+    assert rows.claim()
+    with monkeypatch.context() as patch:
+        patch.setattr(upload, "CLAIM_SECONDS", 0.2)
+        assert not list(upload.deliver_abandoned(server))
+    assert not runs()
+
+    threading.Timer(0.3, rows.release).start()
+    assert not list(upload.deliver_abandoned(server))
+    assert only_run().info.status == "FINISHED"
+    assert not spools()
+    assert len(mlflow_gradhealth.history(only_run().info.run_id)) == 60
 
 
 def test_a_run_that_is_deleted_meanwhile_gets_one_warning_and_its_rows_when_it_is_restored(server, trainer):
