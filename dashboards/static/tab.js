@@ -4,6 +4,7 @@
 
 (() => {
   const LABEL = "Gradient health";
+  const OURS = ["gradhealth", "gradhealthBaselines"]; // in the address's query
   const BASE = new URL("..", document.currentScript.src);
   const ICON =
     '<svg width="1em" height="1em" viewBox="0 0 16 16" fill="none" stroke="currentColor" stroke-width="1.5" ' +
@@ -21,6 +22,8 @@
     }
     #gradhealth-link[aria-current] { background: rgba(34, 114, 180, 0.16); color: #04355d; font-weight: 600; }
     .dark-mode #gradhealth-link[aria-current] { background: rgba(143, 205, 255, 0.16); color: #bae1fc; }`;
+
+  let last = null; // the address as last seen, unless the user has acted since
 
   function here() {
     const [path, search] = location.hash.slice(1).split("?");
@@ -47,8 +50,24 @@
   function close() {
     const { path, query } = here();
     if (!query.has("gradhealth")) return;
-    for (const name of ["gradhealth", "gradhealthBaselines"]) query.delete(name);
+    for (const name of OURS) query.delete(name);
+    last = null;
     location.hash = `#${path}${query.size ? `?${query}` : ""}`;
+  }
+
+  // Once it has loaded, MLflow's list of runs rewrites the address from a copy that may be older than our part of it.
+  function keepOpen() {
+    const now = here();
+    if (last?.path === now.path && last.query.has("gradhealth") && !now.query.has("gradhealth")) {
+      for (const name of OURS) if (last.query.has(name)) now.query.set(name, last.query.get(name));
+      history.replaceState(history.state, "", `#${now.path}?${now.query}`);
+    }
+    last = now;
+  }
+
+  function moved() {
+    last = here();
+    soon();
   }
 
   function set(element, name, value) {
@@ -78,9 +97,9 @@
   }
 
   function moveFocus(event, list, tab) {
-    const last = tab.previousElementSibling;
-    const moves = event.target === tab ? { ArrowLeft: last, ArrowRight: list.firstElementChild } : {};
-    if (event.target === last) moves.ArrowRight = tab;
+    const before = tab.previousElementSibling;
+    const moves = event.target === tab ? { ArrowLeft: before, ArrowRight: list.firstElementChild } : {};
+    if (event.target === before) moves.ArrowRight = tab;
     if (!moves[event.key]) return;
     event.preventDefault();
     event.stopPropagation();
@@ -139,6 +158,7 @@
   }
 
   function update() {
+    keepOpen();
     const { experiment, run, query } = here();
     const opened = Boolean(experiment) && query.has("gradhealth");
     const lists = run ? [...document.querySelectorAll("main [role=tablist]")] : [];
@@ -166,7 +186,9 @@
   document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
   new MutationObserver(soon).observe(document.body, { childList: true, subtree: true, attributeFilter: ["class"] });
   addEventListener("hashchange", soon);
-  addEventListener("popstate", soon);
+  addEventListener("popstate", moved); // also fired, at once, by a link or a change of `location.hash`
+  for (const act of ["mousedown", "keydown", "click"]) addEventListener(act, () => (last = null), true);
+  moved();
   document.addEventListener("click", ({ target }) => {
     if (target.closest?.("aside nav a:not(#gradhealth-link)")) setTimeout(close);
     setTimeout(soon); // MLflow's router changes the address without an event

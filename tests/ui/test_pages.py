@@ -65,6 +65,26 @@ def test_from_the_experiment_to_a_flagged_run_to_its_checkpoint(site, runs, page
     expect(page.get_by_text("About this run")).to_be_visible()
 
 
+def test_the_page_stays_when_mlflow_rewrites_the_address_and_goes_when_the_user_leaves(site, runs, page):
+    page.goto(f"{site}/#/experiments/{runs.experiment}/runs?workflowType=machine_learning")
+    page.wait_for_url(re.compile("orderByKey"))
+    page.get_by_role("link", name="Gradient health").click()
+    ours = page.frame_locator("#gradhealth-frame").get_by_role("link", name="baseline-1").first
+    expect(ours).to_be_visible()
+    address = page.evaluate("""async () => {
+        history.replaceState(history.state, "", location.hash.replace("gradhealth=experiment", "late=1"));
+        document.body.append(document.createElement("p"));
+        for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+        return location.hash;
+    }""")
+    assert "late=1" in address
+    assert "gradhealth=experiment" in address
+    expect(ours).to_be_visible()
+    page.get_by_role("link", name="Runs", exact=True).click()
+    expect(page.locator("#gradhealth-frame")).to_have_count(0)
+    expect(page.get_by_role("link", name="baseline-1")).to_be_visible()
+
+
 def test_names_stay_text_and_odd_values_show(site, runs, page):
     page.goto(f"{site}/gradhealth/")
     page.get_by_role("link", name="digits").click()
