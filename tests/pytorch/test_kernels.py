@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from collections import Counter
 
 import pytest
@@ -59,6 +60,18 @@ def test_digests_and_norms_of_any_tensor(device, shape, dtype, exponent, zeros, 
         assert digest.sample.tolist() == exact.flatten()[::stride].tolist()
         if exact.ndim > 1:
             assert digest.unit_max.tolist() == exact.flatten(1).amax(1).tolist()
+
+
+def test_on_a_cpu_no_tensor_is_kept_from_one_piece_to_the_next(monkeypatch):
+    monkeypatch.setattr(kernels, "_CPU_PIECE", 4)
+    results = []
+
+    def total(piece):
+        assert all(result() is None for result in results)
+        results.append(weakref.ref(found := piece.float().sum()))
+        return found
+
+    assert kernels.by_piece(total, torch.arange(10).bfloat16()).tolist() == [6, 22, 17]
 
 
 def test_a_row_of_the_ring_is_read_only_once_all_of_it_has_come(monkeypatch):

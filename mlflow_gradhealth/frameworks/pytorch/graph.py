@@ -155,7 +155,7 @@ class Tracer:
             parts = [tensors.norms(grads)]
             if operation in _SELECTIONS and tensors.readable(given[0]) and given[0].numel():
                 with tensors.quiet():
-                    parts.append(torch.stack([*map(kernels.count, kernels.pieces(given[0]))]).sum() / given[0].numel())
+                    parts.append(kernels.by_piece(kernels.count, given[0]).sum() / given[0].numel())
             ends = [to for _, to in onward]
             self._passages.append(_Passage(operation, number, key, len(incoming), ends, OnDevice(*parts)))
 

@@ -1,7 +1,8 @@
 """The reductions whose quickest form differs by device. Call them under `tensors.quiet`. None waits for a device."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -40,6 +41,15 @@ def pieces(values: Tensor) -> Iterator[Tensor]:
             yield from pieces(part)
 
 
+def by_piece(reduce: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """One number for each piece, in float32 or wider."""
+    if not on_host(values):
+        return torch.stack([*map(reduce, pieces(values))])
+    # A result that is kept can pin the heap where its temporary was, and then each piece takes new memory.
+    numbers = [reduce(piece).tolist() for piece in pieces(values)]
+    return torch.tensor(numbers, dtype=torch.promote_types(values.dtype, torch.float32), device="cpu")
+
+
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Of dense tensors with one device and type. Squares in float64 neither vanish nor overflow."""
     first = tensors[0]
@@ -49,7 +59,8 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     dtype, most = (None, _CPU_SUM) if first.dtype in _WIDE else (torch.float32, _CPU_PIECE)
     whole = tensors
     if max(map(Tensor.numel, tensors)) > most:
-        whole = [tensor if tensor.numel() <= most else _norms_of_pieces(tensor, dtype) for tensor in tensors]
+        norm = partial(torch.linalg.vector_norm, dtype=dtype)
+        whole = [tensor if tensor.numel() <= most else by_piece(norm, tensor) for tensor in tensors]
     if len(whole) == 1 and dtype is None and first.is_contiguous():  # twice as fast
         vector = (flat := whole[0].view(-1)).dot(flat).sqrt().view(1)
     else:
@@ -85,10 +96,6 @@ def sums(values: Tensor) -> list[Tensor | float]:
 def count(piece: Tensor) -> Tensor:
     """The entries that are not zero. `count_nonzero` would allocate 9 bytes for each entry."""
     return torch.linalg.vector_norm(piece, 0, dtype=torch.promote_types(piece.dtype, torch.float32))
-
-
-def _norms_of_pieces(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return torch.stack([torch.linalg.vector_norm(piece, dtype=dtype) for piece in pieces(tensor)])
 
 
 def _checked(tensor: Tensor, value: float) -> float:
