@@ -63,10 +63,11 @@ class Loop:
     def thread(self) -> Thread:
         return self._threads.get(threading.get_ident()) or self._threads.setdefault(threading.get_ident(), Thread())
 
-    def _new_recorder(self, optimizer: Optimizer) -> Recorder:
-        kind = Recorder if self._job.writes(settle=True) else NonZeroRank
-        recorder = self.recorders[id(optimizer)] = kind(self.autologger, self._forward, self._job, optimizer)
-        weakref.finalize(optimizer, self._retire, id(optimizer)).atexit = False
+    def _recorder(self, optimizer: Optimizer) -> Recorder:
+        if (recorder := self.recorders.get(id(optimizer))) is None:
+            kind = Recorder if self._job.writes(settle=True) else NonZeroRank
+            recorder = self.recorders[id(optimizer)] = kind(self.autologger, self._forward, self._job, optimizer)
+            weakref.finalize(optimizer, self._retire, id(optimizer)).atexit = False
         return recorder
 
     def _retire(self, key: int) -> None:
@@ -130,7 +131,7 @@ class Loop:
             self.after_update(thread, optimizer)
 
     def before_update(self, thread: Thread, optimizer: Optimizer, skipped: bool = False) -> None:
-        recorder = self.recorders.get(id(optimizer)) or self._new_recorder(optimizer)
+        recorder = self._recorder(optimizer)
         thread.steps += 1
         if tensors.capturing():
             if recorder.stream:
@@ -152,7 +153,7 @@ class Loop:
         recorder.before_update(held, passes, pending.take_clips(ids) if pending.clips else [], count, skipped)
 
     def after_update(self, thread: Thread, optimizer: Optimizer) -> None:
-        recorder = self.recorders.get(id(optimizer)) or self._new_recorder(optimizer)
+        recorder = self._recorder(optimizer)
         if thread.backwards != recorder.backwards:  # LBFGS has tried other points
             thread.pending.take(recorder.ids)
         recorder.backwards = thread.backwards_at_step = thread.backwards
