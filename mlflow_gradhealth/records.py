@@ -71,6 +71,8 @@ class Event(StrEnum):
     RECURRENCE = "recurrence"  # a matrix is used `text` times; the first use gets `value` times the last's gradient
     SQUASHED = "squashed"  # `operation` (softmax, sigmoid) feeds the loss `text`, which applies it again
     ONE_UNIT_SOFTMAX = "one-unit-softmax"
+    REINFORCEMENT = "reinforcement"  # the loss is that of a `text`: a policy or a critic
+    PLATEAU = "plateau"  # a scheduler cuts the learning rate by `value` after `text` epochs without progress
     RESET = "reset"  # the share `value` of the weights loaded from the checkpoint `text` is not in the model
     CHANGED = "changed"  # the script changed the weights between saving them and this step
     UNSEEN = "unseen"  # `text` says what could not be recorded
@@ -120,7 +122,7 @@ STREAMS = Record(
         Field("first_step", int, "0, or the step at which the attempt resumed."),
         Field("resumed_from", str, "Fingerprint of the checkpoint whose weights the first step started from."),
         Field("metric_prefix", str, "Start of this stream's MLflow metric keys."),
-        Field("options", str, "JSON: `ignore`, `baseline` and `log_every_n_steps`, as given to `autolog()`."),
+        Field("options", str, "JSON: the options of `autolog()` that readers need."),
         Field("host", str, "Name of the machine that wrote the stream's rows."),
         Field("process", int, "Id of the process that wrote them."),
     ),
@@ -295,6 +297,7 @@ SAVES = Record(
         Field("modified", int, "The weights file's modification time, in nanoseconds."),
         Field("weights_time", float, "When the model had these weights: before `time`, if they were restored."),
         Field("has_nan", bool, "Its weights or running statistics hold NaN or plus infinity. Empty if not seen."),
+        Field("holds", str, "JSON: by stream, the step of each model's weights that it holds. Empty if not known."),
     ),
 )
 

@@ -28,7 +28,7 @@ def end_time(run: Any) -> float | None:
 
 
 def validation_keys(row: Row) -> list[str]:
-    return list(json.loads(row["validation_keys"]))
+    return list(json.loads(row["metrics"]))
 
 
 def describe(run: Any, experiment_name: str, ui_base: str) -> Row:
@@ -51,6 +51,6 @@ def describe(run: Any, experiment_name: str, ui_base: str) -> Row:
         "tagged_finding": tags.get(FINDING_TAG),
         "params": json.dumps(run.data.params, sort_keys=True),
         "source_commit": tags.get("mlflow.source.git.commit"),
-        "validation_keys": json.dumps(latest, sort_keys=True),
+        "metrics": json.dumps(latest, sort_keys=True),
         "expected_chunks": json.dumps(expected) if recorded else None,
     }

@@ -46,7 +46,7 @@ class Outcome:
 
 def by_validation(run: Row, baselines: Sequence[Row]) -> Outcome | None:
     """By a validation loss that all logged, at the last steps that all have."""
-    logged = [json.loads(row["validation"] or "{}") for row in (run, *baselines)]
+    logged = [json.loads(row["curves"] or "{}") for row in (run, *baselines)]
     for key in sorted(set.intersection(*(set(series) for series in logged))):
         curves = pd.DataFrame({i: dict(map(tuple, series[key])) for i, series in enumerate(logged)}, dtype=float)
         shared = set.intersection(*({step for step, _ in series[key]} for series in logged))

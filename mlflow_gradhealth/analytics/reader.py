@@ -24,7 +24,7 @@ Progress = Callable[[list[Row]], Iterable[Row]]  # wraps a list of runs, as `ric
 _VALIDATION_POINTS = 400
 _CHUNK_NAME = re.compile(r"[\w .+=@()-]{1,200}")  # it becomes a file name here
 # A run that was whole is listed again when one of these changes.
-_SIGNS = ("end_time", "run_state", "validation_keys", "expected_chunks")
+_SIGNS = ("end_time", "run_state", "metrics", "expected_chunks")
 
 
 class Reader:
@@ -144,7 +144,7 @@ class Reader:
             if not (streams := self.store.rows(STREAMS, ours)):
                 raise Unreachable(f"{redact(self.server.uri)} does not answer, and the side store has no run {run_id}.")
             # Its trainer wrote the rows, and the server was never asked about it.
-            blank = {"deleted": False, "is_baseline": False, "params": "{}", "validation": "{}"}
+            blank = {"deleted": False, "is_baseline": False, "params": "{}", "curves": "{}"}
             self.store.update_runs([{"run_id": run_id, "start_time": min(row["time"] for row in streams)} | blank])
             stored = self.store.rows(RUNS, [run_id])
         return stored[0]
@@ -181,9 +181,7 @@ class Reader:
             "whole": False,
         }
         try:
-            new["validation"] = json.dumps(
-                {key: self._validation(run_id, key) for key in description.validation_keys(row)}
-            )
+            new["curves"] = json.dumps({key: self._validation(run_id, key) for key in description.validation_keys(row)})
             # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
             new["whole"] = listed and not missing and row["end_time"] is not None and not Spool.is_open_for(run_id)
         finally:

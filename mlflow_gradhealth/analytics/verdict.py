@@ -78,7 +78,7 @@ def against(reader: Reader, run: Row, profile: Profile, choice: Choice, known: S
     """The run's findings once it is compared with baselines. `known` are its rows of `COMPARISONS`."""
     if not choice.runs:
         return profile.findings
-    key = _digest([rules_version(), *([r["run_id"], r["profile"], r["validation"]] for r in (run, *choice.runs))])
+    key = _digest([rules_version(), *([r["run_id"], r["profile"], r["curves"]] for r in (run, *choice.runs))])
     for row in known:
         if row["key"] == key:
             return list(json.loads(row["findings"]))

@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -27,6 +28,7 @@ class Stream:
         self.key, self.first_step, self.next_step = key, first_step, first_step
         self.checksums: Callable[[], Sequence[int]] = tuple  # of the trained weights as they are now, if still there
         self.entries = 0  # in the trained weights
+        self.began = time.time()
         self.moved_time = 0.0  # when an update was last seen to move them, or first to break them
         self.broken = False  # a NaN or infinity has been recorded
         self.review_due = False  # a fault may be certain now
@@ -40,6 +42,7 @@ class Stream:
         self._backlog = 0
         self._receiving, self._building = threading.RLock(), threading.RLock()
         self._unseen: set[str] = set()
+        self._follows_plateaus = False
         self._events = itertools.count(1)
 
     def begin(self) -> Plan:
@@ -90,6 +93,12 @@ class Stream:
     def event(self, step: int, kind: Event, **columns: object) -> None:
         row = {"stream": self.key, "step": step, "number": next(self._events), "kind": kind.value}
         self._writer.put(EVENTS, [row | columns])
+
+    def follows_plateaus(self, factor: float, patience: int) -> None:
+        """A scheduler cuts its learning rate when a metric stalls, so such cuts are no choice of the user's."""
+        if not self._follows_plateaus:
+            self._follows_plateaus = True
+            self.event(self.next_step, Event.PLATEAU, value=float(factor), text=str(patience))
 
     def unseen(self, what: str, kind: Event = Event.UNSEEN) -> None:
         """Say once what cannot be recorded, as a noun phrase. The diagnosis repeats it."""

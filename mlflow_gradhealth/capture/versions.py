@@ -4,6 +4,7 @@ The trained weights get a checksum whenever the script saves or copies them, and
 against those.
 """
 
+import json
 import time
 from array import array
 from collections import deque
@@ -62,14 +63,18 @@ class Versions:
         self._loaded.append((time.time(), contents.checksums, position))
 
     def position(self, run: RunRecorder | None, contents: Contents) -> Row:
-        """The `stream`, `step` and `weights_time` of these weights."""
+        """The `stream`, `step` and `weights_time` of these weights, and the models that it `holds`."""
         saved, latest = contents.checksums, run.latest if run else None
         if run and latest:
             live = self._saved[run] = self._note(run)
             found = self._held_in(saved, run) if saved else live
-            # Another optimizer's weights prove nothing alone: they may have been frozen long ago.
-            if latest.checksums in found:
-                return max((v.position for v in found.values()), key=lambda position: position["weights_time"])
+            # Another optimizer's weights prove nothing alone, if they have been frozen since before this one began.
+            if latest.checksums in found or any(_side_by_side(run, source, latest) for source in found):
+                positions = [version.position for version in found.values()]
+                holds = json.dumps({position["stream"]: position["step"] for position in positions}) if saved else None
+                return max(
+                    positions, key=lambda position: (position["weights_time"], position["stream"] == latest.key)
+                ) | {"holds": holds}
         for when, loaded, position in reversed(list(self._loaded)) if saved else ():
             if run and latest and when < run.began:
                 break
@@ -93,7 +98,7 @@ class Versions:
         for source, stream in {stream.checksums: stream for stream in list(run.streams)}.items():
             if not (checksums := array("q", source())):
                 continue
-            version = live[source] = _Version(checksums, now)
+            version = live[source] = _Version(checksums, now | {"stream": stream.key, "step": stream.next_step})
             versions = history.setdefault(source, deque(maxlen=_REMEMBERED))
             if twin := next((other for other in reversed(list(versions)) if other.checksums == checksums), None):
                 # Weights that never left that version are stuck, and have not been restored.
@@ -102,6 +107,10 @@ class Versions:
                     version.position, version.restored = twin.position, True
             versions.append(version)
         return live
+
+
+def _side_by_side(run: RunRecorder, source: Source, latest: Stream) -> bool:
+    return any(stream.checksums is source and stream.moved_time > latest.began for stream in list(run.streams))
 
 
 def _now(run: RunRecorder | None) -> Row:

@@ -18,7 +18,7 @@ from ..origins import Origin, current_workspace, sqlite_path
 from .locks import BUSY_SECONDS, writing
 from .store import Store
 
-REVISION = "0003"
+REVISION = "0004"
 VERSION_TABLE = "gradhealth_alembic_version"
 _BESIDE = "gradhealth.db"  # the default store, beside an MLflow database that is a file
 # So that a database that has gone away is noticed. The URI's own settings come first.

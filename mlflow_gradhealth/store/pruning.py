@@ -11,7 +11,8 @@ _RUNS = TABLES[RUNS.name]
 _CONCLUSIONS = (
     "profile",
     "verdict_key",
-    "validation",
+    "summary",
+    "curves",
     "status",
     "finding",
     "baselines",

@@ -28,8 +28,8 @@ RUNS = Record(
         Field("tagged_finding", str, "Its tag `gradhealth.finding`."),
         Field("params", str, "JSON: its MLflow parameters."),
         Field("source_commit", str, "Its source commit."),
-        Field("validation_keys", str, "JSON: the last value of each of its validation losses."),
-        Field("validation", str, "JSON: its validation losses, by metric key."),
+        Field("metrics", str, "JSON: the last value of each metric that its script logged."),
+        Field("curves", str, "JSON: by key, the thinned history of its validation losses and of the user's metric."),
         Field("whole", bool, "It has ended, and all its chunks are here."),
         Field("aged_out", bool, "`gc` dropped its rows; they come back when the run is asked for by id."),
         Field("profile", str, "JSON: its own findings and a summary of its training. Cleared by new rows."),
@@ -44,6 +44,12 @@ RUNS = Record(
         Field("missing", str, "What this store lacks of its record. Cleared by new rows."),
         Field("incomplete", str, "Why its record is not whole, if it is not. Such a run is never `healthy`."),
         Field("changed_time", float, "When its status or first finding last changed in this store."),
+        Field("parent_id", str, "The run that it is nested under."),
+        Field("datasets", str, "The digests of the datasets that it logged."),
+        Field("experiment_options", str, "JSON: the metric, mode and tolerance that its experiment's tags give."),
+        Field("summary", str, "JSON: its architecture, recipe and outcome. Cleared by new rows."),
+        Field("tagged_summary", str, "The same, as its tag has it."),
+        Field("tagged_champion", str, "Its tag that says whether it joined the champion's runs."),
     ),
 )
 CHUNKS = Record("chunk", ("name",), (Field("name", str, "A chunk whose rows are all here."),))
@@ -96,6 +102,16 @@ CHECKPOINTS = Record(
         Field("attempt", int, "Counts the resumes of a run, from 0."),
     ),
 )
+# Only for a run in which several processes trained at once: each of them recorded an attempt of its own.
+LABELS = Record(
+    "label",
+    ("stream",),
+    (
+        Field("stream", str, "The stream."),
+        Field("attempt", int, "Its attempt."),
+        Field("model", str, "Its model's name, numbered across the processes."),
+    ),
+)
 COMPARISONS = Record(
     "comparison",
     ("key",),
@@ -114,7 +130,8 @@ def _table(record: Record) -> sa.Table:
     )
 
 
-TABLES = {r.name: _table(r) for r in (*RECORDS.values(), RUNS, CHUNKS, ORIGINS, FINDINGS, CHECKPOINTS, COMPARISONS)}
+_DERIVED = (RUNS, CHUNKS, ORIGINS, FINDINGS, CHECKPOINTS, LABELS, COMPARISONS)
+TABLES = {record.name: _table(record) for record in (*RECORDS.values(), *_DERIVED)}
 sa.Index("gradhealth_runs_by_experiment", TABLES[RUNS.name].c.experiment_id)
 
 # The schedule of reports. It is the one thing here that `sync` cannot rebuild.

@@ -1,6 +1,7 @@
 """Keras 3. The modules that import neither Keras nor a backend also serve plain TensorFlow."""
 
 import importlib
+from typing import Any
 
 from ...capture.autologger import Autologger
 from ...errors import warn_once
@@ -25,3 +26,9 @@ def install(autologger: Autologger) -> None:
     watching.install(loop)
     importlib.import_module(_BACKENDS[backend], __name__).install(loop)
     saving.install(loop)
+
+    def plateau(_: Any, callback: Any, /, *args: Any, **kwargs: Any) -> None:
+        if (run := autologger.active_run()) and run.latest:
+            run.latest.follows_plateaus(callback.factor, callback.patience)
+
+    autologger.hooks.after(keras.callbacks.ReduceLROnPlateau, "on_epoch_end", plateau, "Noticing plateau cuts")

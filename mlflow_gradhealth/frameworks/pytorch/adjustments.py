@@ -1,4 +1,4 @@
-"""Hears what a script does to gradients between the backward pass and the step: clipping and loss scaling."""
+"""Hears what adjusts an update beside the optimizer: clipping, loss scaling and a plateau scheduler."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -40,6 +40,7 @@ def install(hooks: Hooks, loop: Loop) -> None:
     scalers(torch.amp.GradScaler)
     when_ready(hooks, "torch.distributed.fsdp.sharded_grad_scaler", lambda module: scalers(module.ShardedGradScaler))
     wrap(torch.amp.GradScaler, "step", _scaler_step, "Counting skipped steps")
+    hooks.after(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", partial(_plateau, loop), "Noticing plateau cuts")
 
 
 def _clip(loop: Loop, original: Any, /, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Around:
@@ -79,6 +80,11 @@ def _scaler_step(loop: Loop, _: Any, scaler: Any, /, optimizer: Any, *args: Any,
     if loop.thread.steps == steps and scaler.is_enabled() and not loop.autologger.claimed():
         loop.before_update(loop.thread, _innermost(optimizer), skipped=True)
         loop.after_update(loop.thread, _innermost(optimizer))
+
+
+def _plateau(loop: Loop, _: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+    if (recorder := loop.recorders.get(id(_innermost(scheduler.optimizer)))) and recorder.stream:
+        recorder.stream.follows_plateaus(scheduler.factor, scheduler.patience)
 
 
 def _innermost(optimizer: Any) -> Any:

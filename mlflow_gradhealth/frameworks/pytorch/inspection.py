@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from . import graph, kinds, non_finite, reduction
+from . import graph, kinds, non_finite, objective, reduction
 from .forward import Call, ForwardWatch, Seen, Trail
 from .transfer import OnDevice
 
@@ -97,7 +97,7 @@ class Inspection:
         return source is not None and source._sequence_nr() + 1 == self._marks[index - 1]
 
     def probe(self, loss_is_broken: bool) -> None:
-        self.probed, self._sightings = True, list(graph.squashings(self._nodes))
+        self.probed, self._sightings = True, [*graph.squashings(self._nodes), *objective.reinforcement(self._nodes)]
         self.birth = non_finite.birth(self._nodes) if loss_is_broken else None
         self._sightings += [self.birth.sighting] if self.birth else []
         self._tracer = graph.Tracer(self._nodes)

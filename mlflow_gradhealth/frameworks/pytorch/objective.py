@@ -1,0 +1,61 @@
+"""Tells from the autograd graph what kind of loss is trained."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...records import Event
+from .graph import PASSES, Sighting, name
+
+_TAIL = 200  # operations before the loss, within which it is computed
+_REGRESSIONS = {"mse_loss", "smooth_l1loss", "huber_loss"}
+
+
+def reinforcement(nodes: Sequence[Any]) -> Iterator[Sighting]:
+    """The loss of a policy or a critic. Its targets move with the model, so its level says nothing of progress."""
+    for node in nodes[-_TAIL:]:
+        kind = (
+            "policy" if _clips_a_ratio(node) or _weighs_by_reward(node) else "critic" if _fits_one_action(node) else ""
+        )
+        if kind:
+            yield Sighting(Event.REINFORCEMENT, name(node), node._sequence_nr() - 1, node._sequence_nr(), text=kind)
+            return
+
+
+def _source(node: Any) -> Any:
+    """The operation that made a node's first input that takes a gradient, reshapes aside."""
+    while node is not None:
+        node = next((source for source, _ in node.next_functions if source is not None), None)
+        if node is not None and name(node) not in PASSES | {"neg"}:
+            return node
+    return None
+
+
+def _kind(node: Any) -> str:
+    return "" if node is None else name(node)
+
+
+def _clips_a_ratio(node: Any) -> bool:
+    """As in PPO: exp(log p - old log p), held near 1."""
+    if name(node) != "clamp" or _kind(ratio := _source(node)) != "exp" or _kind(_source(ratio)) != "sub":
+        return False
+    low, high = getattr(node, "_saved_min", None), getattr(node, "_saved_max", None)
+    return isinstance(low, float) and isinstance(high, float) and 0 < low < 1 < high
+
+
+def _weighs_by_reward(node: Any) -> bool:
+    """As in REINFORCE: the log-probability of a sampled action, times its return."""
+    if name(node) != "mul" or _kind(pick := _source(node)) != "gather":
+        return False
+    # `Categorical` normalises its logits by subtracting their logsumexp, and takes the log of given probabilities.
+    scores = _source(pick)
+    sampled = _kind(scores) == "sub" and any(_kind(source) == "logsumexp" for source, _ in scores.next_functions)
+    return sampled or (_kind(scores) == "log" and _kind(_source(scores)) == "clamp")
+
+
+def _fits_one_action(node: Any) -> bool:
+    """As in Q-learning: of a value for each action, only that of the action taken is fitted."""
+    if name(node) == "pow" and _kind(difference := _source(node)) in ("sub", "rsub"):
+        node = difference
+    elif name(node) not in _REGRESSIONS:
+        return False
+    return _kind(_source(node)) == "gather"
