@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._autolog import autolog, flush, log_loss, watch
-    from .analytics.api import checkpoints, diagnose, history, scan
+    from .analytics.api import checkpoints, diagnose, history, scan, sweep
     from .errors import GradHealthError, TrainingStopped
     from .views.comparison import compare
     from .views.explanation import explain
@@ -26,12 +26,13 @@ __all__ = [
     "history",
     "log_loss",
     "scan",
+    "sweep",
     "watch",
 ]
 
 _HOMES = {
     "._autolog": ("autolog", "flush", "log_loss", "watch"),
-    ".analytics.api": ("checkpoints", "diagnose", "history", "scan"),
+    ".analytics.api": ("checkpoints", "diagnose", "history", "scan", "sweep"),
     ".errors": ("GradHealthError", "TrainingStopped"),
     ".views.comparison": ("compare",),
     ".views.explanation": ("explain",),

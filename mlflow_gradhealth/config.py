@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,6 +12,7 @@ from urllib.parse import urlsplit, urlunsplit
 
 import platformdirs
 
+from .criterion import Criterion
 from .errors import OptionError
 
 SEVERITIES = ("info", "warning", "critical")
@@ -37,6 +38,7 @@ class Options:
     exclude: tuple[str, ...] = ()
     store_uri: str | None = None
     baseline: tuple[str, ...] = ()
+    criterion: Criterion = field(default_factory=Criterion)
     ignore: tuple[str, ...] = ()  # "rule" or "rule:layer pattern"
     on_finding: Callable[[Any], object] | None = None
     stop_on: str | None = None

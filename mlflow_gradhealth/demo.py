@@ -16,8 +16,10 @@ import mlflow
 from rich.progress import Progress
 
 from ._autolog import autolog
-from .analytics import experiment
+from .analytics import experiment, sweeps
+from .analytics.judge import Judge
 from .analytics.reader import Reader
+from .criterion import Criterion
 from .errors import GradHealthError
 from .views import console
 
@@ -34,7 +36,9 @@ class Recipe:
 
 
 RECIPES = (
+    Recipe("first-guess", 0, rate=lambda step: RATE / 10),
     *(Recipe(f"baseline-{seed}", seed) for seed in (1, 2, 3)),
+    Recipe("higher-rate", 6, rate=lambda step: RATE * 30),
     Recipe("new-schedule", 4, rate=lambda step: RATE if step < 400 else 0.3),
     Recipe("new-init", 5, init_std=1.0),
 )
@@ -65,7 +69,7 @@ def train(recipe: Recipe, advance: Callable[[], object]) -> None:
         if recipe.init_std and weight.ndim > 1:
             torch.nn.init.normal_(weight, std=recipe.init_std)
     optimizer = torch.optim.Adam(model.parameters(), RATE)
-    mlflow.log_params({"lr": RATE, "seed": recipe.seed, "init": "normal" if recipe.init_std else "default"})
+    mlflow.log_params({"lr": recipe.rate(0), "seed": recipe.seed, "init": "normal" if recipe.init_std else "default"})
     for step in range(STEPS):
         optimizer.param_groups[0]["lr"] = recipe.rate(step)
         batch = torch.randint(len(x_train), (32,))
@@ -119,7 +123,7 @@ def _train_all(experiment_id: str) -> None:
 
 def _show(name: str, experiment_id: str, own_database: bool) -> None:
     out, reader = console.terminal(), Reader()
-    verdicts = experiment.verdicts(reader, experiment_id)
+    verdicts = experiment.verdicts(judge := Judge(reader), experiment_id)
     out.print(console.plain(f"Trained {len(verdicts)} small networks in the experiment {name}.", "bold"))
     out.print()
     runs = experiment.table(reader, verdicts).rename(columns={"run_name": "run"})
@@ -134,6 +138,9 @@ def _show(name: str, experiment_id: str, own_database: bool) -> None:
         "gradhealth" if shutil.which("gradhealth") else shlex.quote(str(Path(sys.executable).with_name("gradhealth")))
     )
     lines += [f"{command} ui    # the links above open in it", f"{command} compare {verdicts[-1].run['run_id']}"]
+    lines.append(f"{command} sweep {name}")
     out.print("\nTo see more:")
     for line in lines:
         out.print(console.plain(f"  {line}"), soft_wrap=True)
+    recipes = sweeps.ranking(judge, verdicts, Criterion(), linked=False)
+    out.print(console.plain(f"\nWhich learning rate? {' '.join(recipes.attrs['notes'])}", "bold"))

@@ -5,7 +5,7 @@ SELECT r.run_name, f.severity, f.rule, f.layer, f.step, r.experiment_name, r.pea
     f.last_good_checkpoint, f.last_good_url, f.first_bad_checkpoint, f.first_bad_url
 FROM gradhealth_runs r
 JOIN gradhealth_findings f ON f.run_id = r.run_id
-WHERE f.rule IN ('lr-regression', 'init-regression', 'gradient-regression') AND f.severity <> 'info'
+WHERE f.rule IN ('lr-regression', 'init-regression', 'config-regression', 'gradient-regression') AND f.severity <> 'info'
     AND r.start_time < :until AND (
         r.last_time >= :since
         OR r.run_id IN (SELECT run_id FROM gradhealth_origins WHERE changed_time > :changed_since)

@@ -13,9 +13,10 @@ from ..analytics.rules import RULES
 from ..capture.autologger import Autologger
 from ..capture.run import RunRecorder
 from ..config import SEVERITIES, Options, flag, ignored_rules, strings
+from ..criterion import Criterion
 from ..errors import GradHealthError, OptionError, guarded
 from ..store import database
-from . import ending, notebooks
+from . import ending, notebooks, parents
 from .live import Live
 
 Names = str | Collection[str] | None
@@ -32,6 +33,9 @@ def autolog(
     exclude: Names = None,
     store_uri: str | None = None,
     baseline: Names = None,
+    metric: str | None = None,
+    mode: str | None = None,
+    tolerance: float | None = None,
     ignore: Names | Mapping[str, Names] = None,
     on_finding: Callable[[Any], object] | None = None,
     stop_on: str | None = None,
@@ -49,6 +53,9 @@ def autolog(
         exclude: Leave these layers out.
         store_uri: The side store, as `sqlite:///PATH` or `postgresql://…`.
         baseline: Ids of the runs to compare with.
+        metric: Key of the MLflow metric that says which run is better. By default a validation or the training loss.
+        mode: `"min"` or `"max"`: whether less or more of the metric is better.
+        tolerance: By how much, in the metric's units, a run may be worse than its baselines.
         ignore: Rules to silence, as `"dead-units"`, or as `"dead-units:decoder.*"` for some layers only.
         on_finding: Called on the training thread with each new finding, a row as in `diagnose()`.
         stop_on: Raise `TrainingStopped` at a finding of this severity or above: `"warning"` or `"critical"`.
@@ -75,6 +82,7 @@ def autolog(
         exclude=strings("exclude", exclude),
         store_uri=store_uri,
         baseline=strings("baseline", baseline),
+        criterion=Criterion.checked(metric, mode, tolerance),
         ignore=ignored_rules(ignore, RULES),
         on_finding=on_finding,
         stop_on=stop_on,
@@ -91,6 +99,7 @@ def autolog(
             frameworks.install(_autologger)
             ending.listen(_autologger.hooks)
             notebooks.listen(_autologger)
+            parents.listen(_autologger)
             # Anew each time: handlers run last in, first out, and ours must come before those of MLflow.
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)

@@ -8,20 +8,22 @@ from dataclasses import replace
 
 import pyarrow.compute as pc
 
-from ..analytics import baselines
 from ..analytics.checkpoints import as_last_seen
 from ..analytics.description import STATUS_TAG
 from ..analytics.findings import CRITICAL, HEALTHY, INFO, UNKNOWN, as_frame
-from ..analytics.profile import summarise
+from ..analytics.judge import Judge
+from ..analytics.profile import judged
 from ..analytics.reader import Reader
-from ..analytics.verdict import Verdict, assemble, verdict_of
+from ..analytics.rows import FindingRow
+from ..analytics.verdict import Verdict, assemble
 from ..capture.run import RunRecorder
 from ..chunks import Tables
 from ..config import at_least
 from ..errors import GradHealthError, TrainingStopped, guarded, redact, warn_once
-from ..records import PARAMETERS, STEPS, Row
+from ..records import PARAMETERS, STEPS
 from ..tracking.server import Server
 from ..views import console, publishing
+from . import parents
 from .window import Window
 
 _REST = 150  # times the length of a review, before the next one
@@ -44,8 +46,9 @@ class Live:
         self._verdict: Verdict | None = None
         self._final = self._prefetched = False
         self._tags: dict[str, str] = {}
+        self._for_others: dict[str, str] = {}  # the tags by which later runs find their baselines
         self._told: set[tuple] = set()
-        self._news: deque[Row] = deque()
+        self._news: deque[FindingRow] = deque()
 
     @property
     def _run_id(self) -> str:
@@ -65,7 +68,7 @@ class Live:
         verdict = self._review()
         new = self._note(verdict, INFO)
         for row in () if self._run.options.silent else new:
-            console.announce(row, several_models=len(verdict.profile.latest_streams) > 1)
+            console.announce(row, several_models=len(verdict.profile.final_streams) > 1)
         self._rested = now + _REST * (time.thread_time() - began)
         self._next_review, self._reviewed_steps = now + _LONGEST_CALM, self._steps
         return bool(new)
@@ -76,17 +79,11 @@ class Live:
             if uploader.store_is_away:
                 pass  # it has had its warning, and `gradhealth sync` compares the run and writes its report
             elif final:
-                reader = Reader(self._server, self._run.options.store_uri)
-                verdict = verdict_of(reader, reader.run(self._run_id))
-                # We saw every row, also those that neither the store nor the server would take.
-                seen = self._review() if verdict.run["missing"] and not verdict.first else verdict
-                self._verdict, self._final = replace(seen, run=verdict.run) if seen.first else verdict, True
-                self._tag(final)
-                publishing.publish(reader, verdict)
+                self._conclude(Judge(Reader(self._server, self._run.options.store_uri, nearby=True)))
             elif self._verdict and not self._prefetched:
                 self._prefetched = True  # so that the end of the run does not wait for the baselines' records
-                reader = Reader(self._server, self._run.options.store_uri)
-                baselines.choose(reader, reader.run(self._run_id), self._verdict.profile)
+                reader = Reader(self._server, self._run.options.store_uri, nearby=True)
+                Judge(reader).prefetch(reader.run(self._run_id))
         except GradHealthError as error:
             uploader.warn(
                 f"the run cannot be compared with others now ({redact(error)}). `gradhealth sync` does it later."
@@ -94,6 +91,19 @@ class Live:
         if final and not self._final:
             self._without_comparison()
         self._tag(final)
+
+    def _conclude(self, judge: Judge) -> None:
+        run = judge.reader.run(self._run_id)
+        judge.reader.judged_at[self._run_id] = time.time()
+        verdict = judge.verdict(run)
+        # We saw every row, also those that neither the store nor the server would take.
+        seen = self._review() if run["missing"] and not verdict.first else verdict
+        self._verdict, self._final = replace(seen, run=run) if seen.first else verdict, True
+        self._for_others = judge.tags(verdict)
+        self._tag(final=True)
+        if run["parent_id"]:
+            parents.expect(run["parent_id"], self._server)
+        publishing.publish(judge.reader, verdict)
 
     def between_steps(self) -> None:
         while self._news:
@@ -114,9 +124,8 @@ class Live:
 
     def _review(self) -> Verdict:
         with self._window_lock:
-            trainings, saves = self._window.trainings(), as_last_seen(self._window.saves, self._window.files)
-        profile = summarise(trainings, saves)
-        self._verdict = assemble({"run_id": self._run_id}, profile, profile.findings, saves)
+            histories, saves = self._window.histories(), as_last_seen(self._window.saves, self._window.files)
+        self._verdict = assemble({"run_id": self._run_id}, judged(histories, saves), saves)
         return self._verdict
 
     def _without_comparison(self) -> Verdict:
@@ -125,7 +134,7 @@ class Live:
             verdict.status, verdict.incomplete = UNKNOWN, _NOT_COMPARED
         return verdict
 
-    def _note(self, verdict: Verdict, passed_over: str | None) -> list[Row]:
+    def _note(self, verdict: Verdict, passed_over: str | None) -> list[FindingRow]:
         """Queue the findings that are new, but for those of one severity."""
         stop_on = self._run.options.stop_on
         new = [row for row in verdict.findings if row["severity"] != passed_over and _identity(row) not in self._told]
@@ -142,7 +151,7 @@ class Live:
         self.critical |= verdict.status == CRITICAL
         return new
 
-    def _call_back(self, row: Row) -> None:
+    def _call_back(self, row: FindingRow) -> None:
         if (on_finding := self._run.options.on_finding) is None:
             return
         try:
@@ -153,7 +162,7 @@ class Live:
             warn_once(f"on_finding raised {type(error).__name__}: {redact(error)}. Training goes on.", key="on_finding")
 
     def _tag(self, final: bool) -> None:
-        tags = self._verdict.tags() if self._verdict else {}
+        tags = self._for_others | self._verdict.tags() if self._verdict else {}
         if tags.get(STATUS_TAG) == HEALTHY and not final:  # the tag would outlive a trainer that is killed
             tags[STATUS_TAG] = UNKNOWN
         if tags and tags != self._tags:
@@ -164,5 +173,5 @@ class Live:
                 self._run.writer.uploader.warn(f"the tags of run {self._run_id} cannot be set ({redact(error)}).")
 
 
-def _identity(row: Row) -> tuple:
+def _identity(row: FindingRow) -> tuple:
     return row["stream"], row["rule"], row["severity"] == INFO

@@ -1,34 +1,52 @@
 """The part of a running record that live diagnosis keeps in memory. Its size is bounded, however long the run."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .. import chunks
-from ..analytics import loading
-from ..analytics.training import Training
-from ..records import ACTIVATIONS, EVENTS, FILES, LAYERS, PARAMETERS, SAVES, STEPS, STREAMS, WEIGHTS, Event, Record, Row
+from ..analytics import attempts, loading
+from ..analytics.history import History
+from ..analytics.rows import Stream
+from ..records import (
+    ACTIVATIONS,
+    EVENTS,
+    FILES,
+    LAYERS,
+    PARAMETERS,
+    SAVES,
+    SIGNALS,
+    STEPS,
+    STREAMS,
+    WEIGHTS,
+    Event,
+    Record,
+    Row,
+)
 
 _MOST_STEPS, _HEAD, _TAIL = 6000, 500, 1500
 _MOST_EVENTS = 5000
-_KEPT = (STEPS, PARAMETERS, ACTIVATIONS, LAYERS, WEIGHTS, EVENTS)
+_KEPT = (STEPS, PARAMETERS, ACTIVATIONS, LAYERS, WEIGHTS, EVENTS, SIGNALS)
 
 
 class Window:
     def __init__(self) -> None:
         self.saves: list[Row] = []
         self.files: list[Row] = []
-        self._streams: list[Row] = []
+        self._streams: list[Stream] = []
         self._rows: dict[str, chunks.Tables] = {}  # by stream
-        self._trainings: dict[str, Training] = {}  # kept until their stream has new rows, and their findings with them
+        self._histories: dict[str, History] = {}  # kept until their stream has new rows, and their findings with them
 
     def add(self, tables: chunks.Tables) -> None:
-        self._streams = loading.numbered(tables[STREAMS.name].to_pylist())
+        self._streams = attempts.numbered(tables[STREAMS.name].to_pylist())
         for record, rows in ((SAVES, self.saves), (FILES, self.files)):
             if record.name in tables:
                 rows += tables[record.name].to_pylist()
-                self._trainings.clear()
+                latest = [one["stream"] for one in self._streams if one["attempt"] == self._streams[-1]["attempt"]]
+                self._histories = {key: one for key, one in self._histories.items() if key not in latest}
         new = {record.name: _slim(record, tables[record.name]) for record in _KEPT if record.name in tables}
         keys = {key for rows in new.values() for key in pc.unique(rows["stream"]).to_pylist()}
         for key in keys:
@@ -37,15 +55,14 @@ class Window:
                 part = table if len(keys) == 1 else table.filter(pc.equal(table["stream"], key))
                 own[name] = pa.concat_tables([own[name], part])
             _thin(own)
-            self._trainings.pop(key, None)
+            self._histories.pop(key, None)
 
-    def trainings(self) -> list[Training]:
-        """Those of the latest attempt."""
-        latest = [stream for stream in self._streams if stream["attempt"] == self._streams[-1]["attempt"]]
-        for stream in latest:
-            if (key := stream["stream"]) not in self._trainings:
-                self._trainings[key] = Training(stream, *map(_frame, self._rows.get(key, _EMPTY).values()))
-        return [self._trainings[stream["stream"]] for stream in latest]
+    def histories(self) -> list[History]:
+        for stream in self._streams:
+            if (key := stream["stream"]) not in self._histories:
+                frames: Any = map(_frame, self._rows.get(key, _EMPTY).values())
+                self._histories[key] = History(stream, *frames)
+        return [self._histories[stream["stream"]] for stream in self._streams]
 
 
 def _slim(record: Record, rows: pa.Table) -> pa.Table:

@@ -5,23 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ..records import Row
-from .findings import INFO
+from .history import History
 from .matching import match
-from .training import Training
+from .rows import FindingRow
 
 
 class Alignment:
-    def __init__(
-        self, run: Row, training: Training, baselines: Sequence[tuple[Row, Training]], own: Sequence[Row] = ()
-    ) -> None:
-        """`own` are the training's findings apart from any baseline."""
-        self.run, self.training = run, training
-        self.own = [row for row in own if row["severity"] != INFO]
-        self.runs, self.baselines = [row for row, _ in baselines], [other for _, other in baselines]
-        self.pairs = [match(training.weights, other.weights) for other in self.baselines]
-        self.until = min(other.last_step for other in (training, *self.baselines))
-        self.since = max(other.first_step for other in (training, *self.baselines))
+    def __init__(self, history: History, baselines: Sequence[History], own: Sequence[FindingRow] = ()) -> None:
+        """`own` are the faults that the history shows apart from any baseline."""
+        self.history, self.baselines, self.own = history, baselines, own
+        self.pairs = [match(history.weights, other.weights) for other in baselines]
+        self.until = min(other.last_step for other in (history, *baselines))
+        self.since = max(other.first_step for other in (history, *baselines))
 
     def theirs(self, column: str) -> list[pd.DataFrame]:
         """Each baseline's `parameter(column)`, under our names."""
@@ -40,13 +35,13 @@ class Alignment:
 
     def ratio(self, column: str) -> pd.DataFrame:
         """By our detail step and parameter: our statistic over the baselines' geometric mean at that step."""
-        ours = self.training.parameter(column).loc[self.since : self.until]
+        ours = self.history.parameter(column).loc[self.since : self.until]
         with np.errstate(all="ignore"):
             logs = [np.log(_at(grid, ours.index)) for grid in self.theirs(column)]
             return ours / np.exp(np.mean(logs, axis=0))
 
     def _renamed(self, values: pd.DataFrame | pd.Series, pairs: dict[str, str]) -> pd.DataFrame | pd.Series:
-        names = self.training.weights.index
+        names = self.history.weights.index
         return values.reindex([pairs.get(name) for name in names]).set_axis(names)
 
 

@@ -6,14 +6,16 @@ from numbers import Integral
 import pandas as pd
 
 from ..config import matches, strings
+from ..criterion import Criterion
 from ..errors import OptionError
 from ..records import ACTIVATIONS, LAYERS, PARAMETERS, SIGNALS, STEPS, WEIGHTS
 from ..store.tables import CHECKPOINTS
 from . import experiment as experiments
+from . import sweeps
 from .findings import UNKNOWN
+from .judge import Judge
 from .loading import streams_of
 from .reader import Reader
-from .verdict import recorded, verdict_of
 from .wholeness import NO_END
 
 _KINDS = {"steps": STEPS, "parameters": PARAMETERS, "activations": ACTIVATIONS, "signals": SIGNALS}
@@ -38,7 +40,7 @@ def history(
         raise OptionError("layers applies to kind='parameters', 'activations' and 'signals' only.")
     patterns, wanted = strings("layers", layers), _steps(steps)
     reader = Reader()
-    if (run := recorded(reader, run_id, rows_needed=True))["missing"] not in (None, NO_END):
+    if (run := Judge(reader).recorded(run_id, rows_needed=True))["missing"] not in (None, NO_END):
         reader.note(f"The record of run {run_id} is not whole: {run['missing']}.")
     reader.warn()
     store, record = reader.store, _KINDS[kind]
@@ -66,8 +68,8 @@ def _steps(steps: int | Iterable[int] | None) -> Collection[int] | None:
 
 def diagnose(run_id: str) -> pd.DataFrame:
     """A run's findings, the likeliest root cause first. Empty for a healthy run; `.attrs["status"]` has its status."""
-    reader = Reader()
-    verdict = verdict_of(reader, recorded(reader, run_id))
+    judge = Judge(reader := Reader())
+    verdict = judge.verdict(judge.recorded(run_id))
     if verdict.status == UNKNOWN:
         reader.note(f"The health of run {run_id} is unknown. {verdict.doubt}")
     reader.warn()
@@ -76,8 +78,8 @@ def diagnose(run_id: str) -> pd.DataFrame:
 
 def checkpoints(run_id: str) -> pd.DataFrame:
     """The checkpoints that a run saved or started from, in order of time."""
-    reader = Reader()
-    verdict = verdict_of(reader, recorded(reader, run_id))
+    judge = Judge(reader := Reader())
+    verdict = judge.verdict(judge.recorded(run_id))
     reader.warn()
     columns = CHECKPOINTS.columns[1:]
     rows = [[entry[name] for name in columns] for entry in verdict.checkpoints]
@@ -88,6 +90,25 @@ def checkpoints(run_id: str) -> pd.DataFrame:
 def scan(experiment: str | int) -> pd.DataFrame:
     """One row for each run of an experiment, given by name or id: its status, first finding and checkpoints."""
     reader = Reader()
-    frame = experiments.table(reader, experiments.verdicts(reader, reader.experiment(str(experiment))[0]))
+    frame = experiments.table(reader, experiments.verdicts(Judge(reader), reader.experiment(str(experiment))[0]))
+    reader.warn()
+    return frame
+
+
+def sweep(
+    experiment: str | int, *, metric: str | None = None, mode: str | None = None, tolerance: float | None = None
+) -> pd.DataFrame:
+    """One row for each recipe of an experiment, best first, with its seeds pooled.
+
+    `.attrs["notes"]` names the best, and says if it is tied, rests on one seed, or has the highest or lowest rate.
+
+    Args:
+        experiment: Its name or id.
+        metric: Key of the MLflow metric to rank by. By default the one that the runs are judged by.
+        mode: `"min"` or `"max"`: whether less or more of the metric is better.
+        tolerance: The gap, in the metric's units, within which recipes count as tied.
+    """
+    criterion, judge = Criterion.checked(metric, mode, tolerance), Judge(reader := Reader())
+    frame = sweeps.ranking(judge, experiments.verdicts(judge, reader.experiment(str(experiment))[0]), criterion)
     reader.warn()
     return frame

@@ -1,32 +1,38 @@
 """Chooses the runs that a run is compared with."""
 
-import zlib
-from collections import Counter
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ..criterion import Criterion
 from ..errors import GradHealthError, OptionError
-from ..records import Row
-from .findings import CRITICAL, WARNING
+from .architecture import Architecture, difference
+from .champion import Entry, Standing, Timeline
+from .fits import Fit
 from .profile import Profile, profile_of
 from .reader import Reader
+from .rows import Run
+from .summary import Summary, fits_of, judged_at, known_summary, summary_of, with_metric
 
-HOW_MANY = 3
 _MOST_TAGGED = 8
-_LOOK_BACK = 30  # earlier runs that are opened in the search
-_FEWEST_STEPS = 20  # a smoke test is no baseline
-_ALIKE = 0.7  # share of the matrices, so that a new head or one more layer is still the same model
-_GIVEN, _TAGGED = "given", "tagged as baselines"
+# Runs without a summary tag, whose records are fetched for one verdict. `sync` gives all of them their tags.
+_TRAINER_FETCHES, _READER_FETCHES = 6, 100
+_GIVEN, _TAGGED, _CHAMPION = "given", "tagged as baselines", "the latest runs of the champion recipe"
+_NONE_FOUND = "no sound run of this architecture ended before it in the experiment"
 
 
 @dataclass
 class Choice:
-    runs: list[Row] = field(default_factory=list)
-    reason: str = "no earlier healthy run of this architecture was found in the experiment"
+    by_fit: list[Sequence[Entry]] = field(default_factory=list)  # for each of the run's fits
+    reason: str = _NONE_FOUND
 
     @property
-    def by_a_person(self) -> bool:
-        return self.reason in (_GIVEN, _TAGGED)
+    def runs(self) -> list[Run]:
+        return list({entry.run["run_id"]: entry.run for entries in self.by_fit for entry in entries}.values())
+
+    @property
+    def automatic(self) -> bool:
+        return self.reason == _CHAMPION
 
     @property
     def joined_ids(self) -> str | None:
@@ -34,115 +40,139 @@ class Choice:
         return ",".join(run["run_id"] for run in self.runs) or None
 
 
-def choose(
-    reader: Reader, run: Row, profile: Profile, given: Sequence[str] = (), consensus: "Consensus | None" = None
-) -> Choice:
-    """Those that a person chose; else those of the `consensus`, if there is one; else the run's predecessors."""
-    if not profile.steps:
-        return Choice(reason="nothing was recorded")
-    if choice := _named(reader, run, profile, given):
-        return choice
-    return consensus.choose(run, profile) if consensus else _predecessors(reader, run, profile)
+class Baselines:
+    """For any number of runs, as the server was when the reader first asked."""
 
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._fetches = reader, _TRAINER_FETCHES if reader.nearby else _READER_FETCHES
+        self._summaries: dict[str, Summary | None] = {}
+        self._timelines: dict[tuple, Timeline] = {}
+        self._by_architecture: dict[str, dict[Architecture, list[Run]]] = {}
+        self._tagged: dict[str, list[Run]] = {}
+        self._streams: dict[str, dict[str, Architecture]] = {}
 
-def shapes_of(streams: Sequence[Row]) -> Counter[str]:
-    return sum((Counter(stream["shapes"]) for stream in streams), Counter())
+    def summary(self, run: Run, profile: Profile | None = None) -> Summary:
+        """Of a run that has been `filled`."""
+        if profile is None or (found := self._summaries.get(run["run_id"])) is None:
+            found = self._summaries[run["run_id"]] = summary_of(self._reader, run, profile)
+        return found
 
+    def choose(
+        self, run: Run, profile: Profile, fits: Sequence[Fit], criterion: Criterion, given: Sequence[str] = ()
+    ) -> Choice:
+        """Those given; else those tagged; else the latest runs of the champion."""
+        if not fits:
+            return Choice(reason="nothing was recorded")
+        if given:
+            return self._given(run, fits, criterion, given)
+        if named := profile.options["baseline"]:
+            try:
+                return self._given(run, fits, criterion, named)
+            except GradHealthError as error:
+                return Choice(reason=f"the baseline given to autolog() cannot be used. {error}".rstrip("."))
+        if run["is_baseline"]:
+            return Choice(reason="this run is itself tagged as a baseline")
+        tagged = [_alike(fit, self._tagged_entries(run, fit, criterion))[-_MOST_TAGGED:] for fit in fits]
+        if any(tagged):
+            return Choice(list(tagged), _TAGGED)
+        chosen = [self.standing(run, fit, criterion).baselines(fit, criterion) for fit in fits]
+        return Choice(list(chosen), _CHAMPION) if any(chosen) else Choice()
 
-def likeness(ours: Counter[str], theirs: Counter[str]) -> float:
-    """Share of the matrices that the models have in common, by shape, so that names and wrappers do not count."""
-    matrices = [Counter({shape: n for shape, n in side.items() if "x" in shape}) for side in (ours, theirs)]
-    ours, theirs = matrices if all(matrices) else (ours, theirs)
-    return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+    def standing(self, run: Run, fit: Fit, criterion: Criterion, at_the_end: bool = False) -> Standing:
+        """Among the runs that ended before this one, or else among all."""
+        ended = self._reader.judged_at.get(run["run_id"]) or judged_at(run) or run["end_time"] or math.inf
+        return self.timeline(run, fit, criterion).before(math.inf if at_the_end else ended)
 
+    def timeline(self, run: Run, fit: Fit, criterion: Criterion) -> Timeline:
+        """Of the runs that this one can be compared with."""
+        groups = self._grouped(run, fit)
+        resumed = self._resumes(run, fit)
+        key = (run["experiment_id"], fit.architecture, criterion, resumed)
+        if key not in self._timelines:
+            alike = (runs for architecture, runs in groups.items() if not difference(fit.architecture, architecture))
+            ended = {other["run_id"]: other for runs in alike for other in runs}
+            entries = _alike(fit, [entry for other in ended.values() for entry in self._entries(other, criterion)])
+            # A run that went on from another's weights had a head start, so it is a baseline only for its like.
+            usable = [entry for entry in entries if resumed or not self._resumes(entry.run, entry.fit)]
+            self._timelines[key] = Timeline(usable, criterion)
+        return self._timelines[key]
 
-def same_architecture(ours: Profile, theirs: Profile) -> bool:
-    return likeness(shapes_of(ours.latest_streams), shapes_of(theirs.latest_streams)) >= _ALIKE
+    def holds(self, run: Run, summary: Summary, criterion: Criterion) -> bool:
+        """Whether it became one of the champion's runs. One that is about to end is taken to end well."""
+        fit = summary.fits[-1]
+        timeline = self.timeline(run, fit, criterion)
+        if run["run_id"] not in self._reader.judged_at:
+            return run["run_id"] in timeline.held
+        standing = self.standing(run, fit, criterion)
+        entries = [Entry(run, one, summary.clean, summary.fits) for one in summary.fits]
+        return any(entry in timeline.after(standing, entry).champion for entry in entries)
 
+    def exclude(self, run: Run) -> None:
+        """Its tag called it sound, and its record turns out not to be whole."""
+        self._summaries[run["run_id"]] = summary_of(self._reader, run)
+        self._timelines.clear()
 
-def _named(reader: Reader, run: Row, profile: Profile, given: Sequence[str]) -> Choice | None:
-    """The baselines that a person chose: in the call, in `autolog()`, or by a tag."""
-    if given:
+    def _resumes(self, run: Run, fit: Fit) -> bool:
+        source = self._streams[run["experiment_id"]].get(fit.source or "")
+        return fit.first_step > 0 or (source is not None and not difference(fit.architecture, source))
+
+    def _grouped(self, run: Run, fit: Fit) -> dict[Architecture, list[Run]]:
+        """The experiment's runs that have ended."""
+        if (experiment_id := run["experiment_id"]) not in self._by_architecture:
+            groups: dict[Architecture, list[Run]] = {}
+            streams = self._streams[experiment_id] = {}
+            ended = [one for one in self._reader.candidates(experiment_id, fit.architecture.key) if one["end_time"]]
+            until = run["end_time"] or math.inf
+            for other in sorted(ended, key=lambda one: ((one["end_time"] or 0) > until, -(one["end_time"] or 0))):
+                for one in summary.fits if (summary := self._summary(other)) else ():
+                    groups.setdefault(one.architecture, []).append(other)
+                    streams[one.streams[0]] = one.architecture
+            self._by_architecture[experiment_id] = groups
+        return self._by_architecture[experiment_id]
+
+    def _summary(self, run: Run, needed: bool = False) -> Summary | None:
+        if run["run_id"] not in self._summaries or (needed and not self._summaries[run["run_id"]]):
+            found = known_summary(run)
+            if not found and not run["aged_out"] and self._may_fetch(run, needed):
+                found = summary_of(self._reader, self._reader.filled(run))
+            self._summaries[run["run_id"]] = found or Summary.parse(run["tagged_summary"])
+        return self._summaries[run["run_id"]]
+
+    def _may_fetch(self, run: Run, needed: bool) -> bool:
+        if needed or run["whole"] or self._reader.has_filled(run):
+            return True
+        if run["run_state"] != "FINISHED" or not (run["expected_chunks"] or run["profile"] or self._reader.offline):
+            return False
+        self._fetches -= 1
+        return self._fetches >= 0
+
+    def _entries(self, run: Run, criterion: Criterion) -> list[Entry]:
+        if (summary := self._summary(run)) is None:
+            return []
+        sound, fits = summary.clean and run["run_state"] == "FINISHED", with_metric(run, summary.fits, criterion.metric)
+        return [Entry(run, fit, sound, fits) for fit in fits]
+
+    def _tagged_entries(self, run: Run, fit: Fit, criterion: Criterion) -> list[Entry]:
+        if (experiment_id := run["experiment_id"]) not in self._tagged:
+            listed = self._reader.candidates(experiment_id, fit.architecture.key)
+            self._tagged[experiment_id] = [one for one in listed if one["is_baseline"] and self._summary(one, True)]
+        return [entry for other in self._tagged[experiment_id] for entry in self._entries(other, criterion)]
+
+    def _given(self, run: Run, fits: Sequence[Fit], criterion: Criterion, given: Sequence[str]) -> Choice:
         if set(given) == {run["run_id"]}:
             raise OptionError("A run cannot be its own baseline.")
-        runs = [reader.run(run_id) for run_id in dict.fromkeys(given) if run_id != run["run_id"]]
-        for other in runs:
-            if not profile_of(reader, other).steps:
-                raise OptionError(f"Baseline run {other['run_id']} has no gradient record.")
-        return Choice(runs, _GIVEN)
-    if profile.options["baseline"]:
-        try:
-            return _named(reader, run, profile, profile.options["baseline"])
-        except GradHealthError as error:
-            return Choice(reason=f"the baseline given to autolog() cannot be used. {error}".rstrip("."))
-    tagged = reader.tagged(run["experiment_id"])
-    if run["is_baseline"]:
-        return Choice(reason="this run is itself tagged as a baseline")
-    usable = [other for other in tagged if same_architecture(profile, profile_of(reader, reader.filled(other)))]
-    return Choice(usable[-_MOST_TAGGED:], _TAGGED) if usable else None
+        entries = []
+        for run_id in (run_id for run_id in dict.fromkeys(given) if run_id != run["run_id"]):
+            other = self._reader.run(run_id)
+            if not (theirs := fits_of(self._reader, other, profile_of(self._reader, other), criterion.metric)):
+                raise OptionError(f"Baseline run {run_id} has no gradient record.")
+            if all(reasons := [difference(fit.architecture, one.architecture) for fit in fits for one in theirs]):
+                raise OptionError(f"Baseline run {run_id} is of another architecture: {reasons[-1]}.")
+            if problem := criterion.missing_from(run_id, other["metrics"]):
+                raise OptionError(problem)
+            entries += [Entry(other, one, True, theirs) for one in theirs]
+        return Choice([_alike(fit, entries) for fit in fits], _GIVEN)
 
 
-def _predecessors(reader: Reader, run: Row, profile: Profile) -> Choice:
-    earlier = [
-        other
-        for other in reader.runs(run["experiment_id"])
-        if other["run_state"] == "FINISHED"
-        and other["run_id"] != run["run_id"]
-        and (other["end_time"] or 0) <= run["start_time"]
-        # The tag holds that run's own comparison. Working it out here would go back through the whole experiment.
-        and other["tagged_status"] not in (WARNING, CRITICAL)
-    ]
-    earlier.sort(key=lambda other: (other["tagged_status"] is not None, other["end_time"] or 0), reverse=True)
-    chosen: list[Row] = []
-    for other in earlier[:_LOOK_BACK]:
-        theirs = profile_of(reader, reader.filled(other))
-        if fit_to_serve(other, theirs) and same_architecture(profile, theirs):
-            chosen.insert(0, other)
-            if len(chosen) == HOW_MANY:
-                break
-    return Choice(chosen, "the latest healthy runs before it") if chosen else Choice()
-
-
-def fit_to_serve(run: Row, profile: Profile) -> bool:
-    return not run["missing"] and profile.clean and profile.steps >= _FEWEST_STEPS
-
-
-class Consensus:
-    """Baselines for the runs of a whole experiment, whatever their order: the recipe that most healthy runs share."""
-
-    def __init__(self, runs: Sequence[tuple[Row, Profile]]) -> None:
-        self._fit = [pair for pair in runs if pair[0]["run_state"] == "FINISHED" and fit_to_serve(*pair)]
-        self._leaders: dict[frozenset, tuple[set[str], list[Row]]] = {}
-
-    def choose(self, run: Row, profile: Profile) -> Choice:
-        key = frozenset(shapes_of(profile.latest_streams).items())
-        if key not in self._leaders:
-            group = self._leading(profile)
-            self._leaders[key] = ({other["run_id"] for _, other in group}, _representatives(group))
-        members, chosen = self._leaders[key]
-        if run["run_id"] in members:
-            return Choice(reason="it follows the experiment's leading recipe")
-        if not chosen:
-            return Choice(reason="the experiment has no healthy run of this architecture")
-        return Choice(chosen, "the experiment's leading recipe")
-
-    def _leading(self, profile: Profile) -> list[tuple[float, Row]]:
-        groups: dict[str, list[tuple[float, Row]]] = {}
-        for run, theirs in self._fit:
-            if same_architecture(profile, theirs):
-                loss = float("inf") if theirs.final_loss is None else theirs.final_loss
-                groups.setdefault(theirs.recipe, []).append((loss, run))
-        ranked = [sorted(group, key=lambda entry: (entry[0], entry[1]["run_id"])) for group in groups.values()]
-        return min(ranked, key=_merit, default=[])
-
-
-def _representatives(group: list[tuple[float, Row]]) -> list[Row]:
-    """The best, the worst, and one between, drawn by its loss. The median would change with most new runs, and then
-    every comparison in the experiment would have to be worked out again."""
-    between = sorted(group[1:-1], key=lambda entry: zlib.crc32(repr(entry[0]).encode()))
-    return [run for _, run in (*group[:1], *between[:1], *group[1:][-1:])]
-
-
-def _merit(group: list[tuple[float, Row]]) -> tuple[int, float, str]:
-    """Of runs in order of loss. Least for enough runs, then for a low median loss; the id only breaks a tie."""
-    return -min(len(group), HOW_MANY), group[len(group) // 2][0], group[0][1]["run_id"]
+def _alike(fit: Fit, entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not difference(fit.architecture, entry.fit.architecture)]

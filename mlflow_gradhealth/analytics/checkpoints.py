@@ -1,6 +1,8 @@
 """Judges a run's checkpoints by the weights in them, and finds those on either side of a finding."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 from ..fingerprints import PRESENT
 from ..records import Row
@@ -8,6 +10,8 @@ from ..tracking import links
 from ..tracking.server import Server
 from .findings import INFO, Harm
 from .places import Places
+from .reader import Reader
+from .rows import FindingRow, Stream
 from .wording import RESUME
 
 GOOD, BAD = "good", "bad"
@@ -35,8 +39,8 @@ class Checkpoints:
     def __init__(
         self,
         saves: Sequence[Row],
-        streams: Sequence[Row],
-        findings: Sequence[Row],
+        streams: Sequence[Stream],
+        findings: Sequence[FindingRow],
         *,
         server: Server | None = None,
         ui_base: str = "",
@@ -59,7 +63,22 @@ class Checkpoints:
             if entry["status"] == PRESENT:
                 entry["status"] = GOOD if entry["sound"] else BAD
 
-    def around(self, finding: Row) -> Row:
+    @classmethod
+    def of(
+        cls,
+        reader: Reader | None,
+        run: Any,
+        saves: Sequence[Row],
+        streams: Sequence[Stream],
+        findings: Sequence[FindingRow],
+    ) -> "Checkpoints":
+        """Without a `reader`, those in MLflow are unverified and have no page."""
+        if reader is None:
+            return cls(saves, streams, findings)
+        server = None if reader.offline else reader.server
+        return cls(saves, streams, findings, server=server, ui_base=reader.ui_base, experiment_id=run["experiment_id"])
+
+    def around(self, finding: FindingRow) -> Row:
         """The finding's checkpoint columns, and its advice as far as they bear it out."""
         earlier = [entry for entry in self.entries if self._precedes(entry, finding)]
         later = [e for e in self.entries if e["status"] == BAD and self._shows(e, finding)]
@@ -74,7 +93,7 @@ class Checkpoints:
             "first_bad_url": bad.get("url"),
         }
 
-    def _advice(self, finding: Row, good: Row, there_was_one: bool) -> str:
+    def _advice(self, finding: FindingRow, good: Row, there_was_one: bool) -> str:
         advice: str = finding["advice"]
         if finding["severity"] == INFO or finding["harm"] == Harm.NONE:
             return advice
@@ -105,44 +124,81 @@ class Checkpoints:
             "attempt": stream["attempt"] if stream else 0,
             "stream": stream["stream"] if stream else None,
             "weights_time": first["time"] if loaded else first["weights_time"] or first["time"],
+            "holds": json.loads(first.get("holds") or "null") if not loaded else None,
             "uris": sorted({row["uri"] for row in rows if row["uri"]}),
         }
 
-    def _follows(self, entry: Row, finding: Row) -> bool:
+    def _line(self, key: str | None) -> list[Stream]:
+        """The stream, and then the attempts that it went on from."""
+        stream = self._streams.get(key or "")
+        line = []
+        while stream:
+            line.append(stream)
+            stream = self._streams.get(stream["parent"] or "")
+        return line
+
+    def _step_in(self, entry: Row, finding: FindingRow) -> int | None:
+        """How many of the updates of the finding's stream its weights have had, if they come from that stream."""
+        for key, step in (entry["holds"] or {entry["stream"]: entry["step"]}).items():
+            for stream in self._line(key)[: 1 if finding["abandoned"] else None]:
+                if stream["stream"] == finding["stream"]:
+                    return int(step)
+                step = min(step, stream["first_step"])
+        return None
+
+    def _follows(self, entry: Row, finding: FindingRow) -> bool:
         """Whether its weights are from after the fault began."""
         first = self._groups[entry["position"]][0]
-        if entry["action"] == "loaded" or entry["attempt"] != finding["attempt"]:
+        if entry["action"] == "loaded":
             return False
         # Weights saved after `step` updates are the ones that the step with that number ran on.
         at_fault = finding["harm"] == Harm.WEIGHTS
-        if entry["stream"] == finding["stream"]:
+        if (step := self._step_in(entry, finding)) is not None:
             # Those that `save_on_failure` kept from a NaN gradient, and found finite, are unharmed by it.
             kept = first["action"] == "rescued" and finding["rule"] == "non-finite"
-            return bool(entry["step"] >= finding["step"] + (kept or not at_fault))
+            return step >= finding["step"] + (kept or not at_fault)
+        if entry["attempt"] != finding["attempt"]:
+            return False
         if first["stream"] is None and at_fault and entry["step"] == finding["step"] == 0:
             return True  # the initial weights
-        return self._overlaps(entry, finding) and entry["weights_time"] > finding["time"]
+        return self._may_hold(entry, finding) and entry["weights_time"] > finding["time"]
 
-    def _shows(self, entry: Row, finding: Row) -> bool:
+    def _shows(self, entry: Row, finding: FindingRow) -> bool:
         has_nan = self._groups[entry["position"]][0]["has_nan"] and entry["attempt"] == finding["attempt"]
+        has_nan = has_nan and self._may_hold(entry, finding)
         return self._follows(entry, finding) or bool(has_nan and finding["rule"] == "non-finite")
 
-    def _precedes(self, entry: Row, finding: Row) -> bool:
-        began_at = self._streams[finding["stream"]]["first_step"]
+    def _precedes(self, entry: Row, finding: FindingRow) -> bool:
+        line = self._line(finding["stream"])
+        began_at = line[0]["first_step"]
         if entry["action"] == "loaded":
             if (finding["rule"], finding["harm"], finding["step"]) == ("non-finite", Harm.WEIGHTS, began_at):
                 return False
-            return entry["stream"] is None or entry["attempt"] == finding["attempt"]
-        if entry["attempt"] != finding["attempt"]:
-            return bool(entry["attempt"] < finding["attempt"] and entry["step"] <= began_at)
-        return not self._follows(entry, finding) and self._overlaps(entry, finding)
+            source = self._streams.get(entry["stream"])
+            if source is None or source in line:
+                return True
+            # One file may have been loaded into several models, and it is listed with the first of them.
+            return source["attempt"] == finding["attempt"] and source["resumed_from"] == line[0]["resumed_from"]
+        if entry["attempt"] == finding["attempt"]:
+            return not self._follows(entry, finding) and self._may_hold(entry, finding)
+        holds = entry["holds"] or {entry["stream"]: entry["step"]}
+        if len(line) > 1:
+            earlier = zip(line[1:], line, strict=False)
+            return any(
+                holds.get(stream["stream"], after["first_step"] + 1) <= after["first_step"] for stream, after in earlier
+            )
+        return bool(entry["attempt"] < finding["attempt"] and entry["step"] <= began_at)
 
-    def _overlaps(self, entry: Row, finding: Row) -> bool:
-        """Whether it may hold the finding's model: another model's does only if the two train side by side."""
-        own, other = self._streams[finding["stream"]], self._streams.get(entry["stream"])
+    def _may_hold(self, entry: Row, finding: FindingRow) -> bool:
+        """Whether it may hold the finding's model. If that was not seen, another model's may if they train together."""
+        own = self._streams[finding["stream"]]
+        if entry["holds"]:
+            return any(key in self._streams and self._streams[key]["model"] == own["model"] for key in entry["holds"])
+        other = self._streams.get(entry["stream"])
         if other is None or other["model"] == own["model"]:
             return True
-        return bool(own["time"] <= other["last_time"] and other["time"] <= own["last_time"])
+        same_process = (other["host"], other["process"]) == (own["host"], own["process"])
+        return same_process and own["time"] <= other["last_time"] and other["time"] <= own["last_time"]
 
 
 def _key(row: Row) -> object:

@@ -1,17 +1,12 @@
-"""Judges all the runs of an experiment, whatever order they finished in."""
+"""The verdicts on all the runs of an experiment, as a table."""
 
 from typing import Any
 
 import pandas as pd
 
-from ..records import FILES, SAVES, Row
-from ..store.tables import COMPARISONS
-from . import baselines
-from .checkpoints import as_last_seen
-from .findings import INFO
-from .profile import profile_of
+from .judge import Judge
 from .reader import Progress, Reader
-from .verdict import Verdict, against, assemble
+from .verdict import Verdict
 
 COLUMNS = [
     "run_id",
@@ -35,24 +30,12 @@ COLUMNS = [
 ]
 
 
-def verdicts(reader: Reader, experiment_id: str, progress: Progress = iter) -> list[Verdict]:
-    """Oldest first. Only flagged runs have their checkpoints looked up."""
-    runs = [run for run in reader.runs(experiment_id) if not run["aged_out"]]
-    profiles = [(run, profile_of(reader, reader.filled(run))) for run in progress(runs)]
-    consensus = baselines.Consensus(profiles)
-    known = _by_run(reader.store.rows(COMPARISONS, [run["run_id"] for run in runs]))
-    judged = []
-    for run, profile in profiles:
-        choice = baselines.choose(reader, run, profile, consensus=consensus)
-        judged.append((run, profile, choice, against(reader, run, profile, choice, known.get(run["run_id"], []))))
-    flagged = [run["run_id"] for run, _, _, findings in judged if any(row["severity"] != INFO for row in findings)]
-    saves, files = (_by_run(reader.store.rows(record, flagged)) for record in (SAVES, FILES))
-    result = []
-    for run, profile, choice, findings in judged:
-        own = as_last_seen(saves.get(run["run_id"], []), files.get(run["run_id"], []))
-        result.append(assemble(run, profile, findings, own, reader))
-        result[-1].baselines = choice
-    return result
+def verdicts(judge: Judge, experiment_id: str, progress: Progress = iter) -> list[Verdict]:
+    """Oldest first."""
+    runs = [run for run in judge.reader.runs(experiment_id) if not run["aged_out"]]
+    for run in progress(runs):  # all of them first, since any may be another's baseline
+        judge.reader.filled(run)
+    return [judge.quick_verdict(run) for run in runs]
 
 
 def table(reader: Reader, judged: list[Verdict]) -> pd.DataFrame:
@@ -62,13 +45,19 @@ def table(reader: Reader, judged: list[Verdict]) -> pd.DataFrame:
             versions.setdefault(version.run_id, []).append(version)
     rows = []
     for verdict in judged:
-        first, profile = verdict.first or {}, verdict.profile
+        first: Any = verdict.first or {}
+        run = verdict.run
         row = {name: first.get(name) for name in COLUMNS}
-        row |= {name: verdict.run[name] for name in ("run_id", "run_name", "start_time", "url")}
-        row |= {name: getattr(profile, name) for name in ("peak_lr", "final_loss", "steps")}
+        row |= {
+            "run_id": run["run_id"],
+            "run_name": run["run_name"],
+            "start_time": run["start_time"],
+            "url": run["url"],
+        }
+        row |= {"peak_lr": verdict.peak_lr, "final_loss": verdict.final_loss, "steps": verdict.profile.steps}
         row |= {"status": verdict.status, "finding": first.get("rule")}
         row["baselines"] = verdict.baselines.joined_ids
-        row["message"] = row["message"] or verdict.incomplete
+        row["message"] = row["message"] or verdict.incomplete or (verdict.notes[-1] if verdict.children else None)
         registered = _offending(verdict, versions.get(verdict.run["run_id"], [])) if first else []
         row["model_versions"] = ",".join(sorted(registered)) or None
         rows.append(row)
@@ -86,10 +75,3 @@ def _offending(verdict: Verdict, versions: list[Any]) -> list[str]:
         for version in versions
         if sound.isdisjoint((version.source, f"models:/{getattr(version, 'model_id', None)}"))
     ]
-
-
-def _by_run(rows: list[Row]) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(row["run_id"], []).append(row)
-    return groups

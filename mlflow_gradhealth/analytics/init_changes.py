@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import signs, wording
+from . import features, wording
 from .alignment import Alignment
 from .wording import num
 
@@ -22,16 +22,20 @@ class InitChange:
     text: str
     advice: str
 
+    @property
+    def brief(self) -> str:
+        return f"the initial weights of {wording.layers(self.layers)}"
+
 
 def of_init(c: Alignment) -> InitChange | None:
-    t = c.training
-    if any(other.first_step for other in (t, *c.baselines)):
+    h = c.history
+    if any(other.first_step for other in (h, *c.baselines)):
         return None
     return _not_loaded(c) or _rescaled(c) or _redrawn(c)
 
 
 def _rescaled(c: Alignment) -> InitChange | None:
-    t, rows = c.training, c.training.initial
+    h, rows = c.history, c.history.initial
     stds, means = c.their_initial("weight_std"), c.their_initial("weight_mean")
     size, sizes = np.hypot(rows["weight_std"], rows["weight_mean"]), np.hypot(stds, means)
     usual, chance = sizes.mean(axis=1), np.exp(3 / np.sqrt(rows["size"].astype(float)))
@@ -45,7 +49,7 @@ def _rescaled(c: Alignment) -> InitChange | None:
         return None
     factors = (size / usual)[moved].where(rows["matrix"], 1 + 3 * distance).where(~constant | ~rows["matrix"], 0.0)
     strengths = np.abs(np.log(factors.clip(1e-6, 1e6)))
-    worst, layers = strengths.idxmax(), t.layers_of(moved)
+    worst, layers = strengths.idxmax(), h.layers_of(moved)
     if rows.at[worst, "matrix"] and not constant[worst]:
         how = (
             f"{worst} has a standard deviation of {num(rows.at[worst, 'weight_std'])}, "
@@ -64,22 +68,24 @@ def _rescaled(c: Alignment) -> InitChange | None:
 
 def _not_loaded(c: Alignment) -> InitChange | None:
     """Random draws in a quarter or more of the matrices, where the baselines had trained weights."""
-    t = c.training
-    drawn = signs.fresh(t)
-    trained = (c.renamed([~signs.fresh(other) for other in c.baselines]) == 1).all(axis=1).reindex(drawn.index)
-    touched = (c.renamed([~signs.untouched(other) for other in c.baselines]) == 1).all(axis=1).reindex(drawn.index)
+    h = c.history
+    drawn = features.fresh(h)
+    trained = (c.renamed([~features.fresh(other) for other in c.baselines]) == 1).all(axis=1).reindex(drawn.index)
+    touched = (c.renamed([~features.untouched(other) for other in c.baselines]) == 1).all(axis=1).reindex(drawn.index)
     stds = c.their_initial("weight_std").reindex(drawn.index)
     # With other seeds, only loaded weights are the same in every baseline.
     shared = (stds.nunique(axis=1) == 1) & (len(c.baselines) > 1)
-    loaded = all(other.stream["resumed_from"] for other in c.baselines) and not t.stream["resumed_from"]
-    differs = (t.initial["weight_std"].reindex(drawn.index) != stds[0]) & stds[0].notna()
-    head_start = not t.start_loss < 2 * max(other.start_loss for other in c.baselines)
+    loaded = all(other.stream["resumed_from"] for other in c.baselines) and not h.stream["resumed_from"]
+    differs = (h.initial["weight_std"].reindex(drawn.index) != stds[0]) & stds[0].notna()
+    head_start = not h.start_loss < 2 * max(other.start_loss for other in c.baselines)
     # That their weights merely may have been trained takes a second sign.
-    suspected = signs.untouched(t).reindex(drawn.index) & touched & (loaded or head_start or (shared & ~shared.all()))
+    suspected = (
+        features.untouched(h).reindex(drawn.index) & touched & (loaded or head_start or (shared & ~shared.all()))
+    )
     names = drawn.index[differs & ((drawn & (trained | loaded)) | suspected)]
     if len(names) < max(1, len(drawn) / 4):
         return None
-    layers = t.layers_of(names)
+    layers = h.layers_of(names)
     text = (
         f"The weights of {wording.layers(layers)} start as random draws, where the baselines started from trained "
         "weights: it looks as if pretrained weights were not loaded."
@@ -90,7 +96,7 @@ def _not_loaded(c: Alignment) -> InitChange | None:
 
 def _redrawn(c: Alignment) -> InitChange | None:
     """The same scale with other tails: a uniform draw for a normal one, or for trained weights."""
-    rows = c.training.initial
+    rows = c.history.initial
     reach = rows["weight_max"] / rows["weight_std"]
     theirs = c.their_initial("weight_max") / c.their_initial("weight_std")
     bounded, were_bounded = reach < _BOUNDED, theirs.max(axis=1) < _BOUNDED
@@ -98,7 +104,7 @@ def _redrawn(c: Alignment) -> InitChange | None:
     names = rows.index[unlike & rows["matrix"] & (rows["size"] >= _MANY_ENTRIES)]
     if names.empty:
         return None
-    layers, name = c.training.layers_of(names), names[0]
+    layers, name = c.history.layers_of(names), names[0]
     text = (
         f"The weights of {wording.layers(layers)} start from another distribution: {name} reaches {num(reach[name])} "
         f"standard deviations, against {num(theirs.loc[name].mean())}."

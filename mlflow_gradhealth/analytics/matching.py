@@ -10,7 +10,7 @@ _PART = re.compile(r"[./]")
 
 
 def match(ours: pd.DataFrame, theirs: pd.DataFrame) -> dict[str, str]:
-    """From our parameter names to theirs. Both frames are `Training.weights`."""
+    """From our parameter names to theirs. Both frames are `History.weights`."""
     mine, other = _bare(ours), _bare(theirs)
     by_name = {
         name: other[bare]

@@ -1,30 +1,40 @@
-"""Whether a run is worse than its baselines, beyond their spread, at equal steps."""
+"""Whether a fit is worse than its baselines, by more than another seed would be."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-import pandas as pd
-
-from ..records import Row
-from . import signs
-from .training import Training
+from ..criterion import Criterion
+from .description import is_validation_loss
+from .fits import Fit
+from .scores import Score
 from .wording import num
 
 FEWEST_STEPS = 10
-_ENOUGH_BASELINES = 3  # fewer say little of the spread from seed to seed, so they get wider margins
-_LEAST_MARGIN = 0.02  # of the first loss
+TRAINING_LOSS = "training loss"
+_ENOUGH_BASELINES = 3  # fewer say little of the spread between seeds, so their margins are the wider of each pair
+_OF_PROGRESS = (0.04, 0.07)  # shares of the baselines' progress
+_LEAST_OF_PROGRESS = 0.025  # likewise, for a loss that has come close to zero
+_BEHIND = (0.1, 0.2)  # shares of the run by which another seed may lag
+_OF_VALUE = {1: 0.3, -1: 0.05}  # of an error, and of a score, that was logged once, so that no progress is known
+_SPREADS, _STANDARD_ERRORS = 2, 2.5
+_MOST_SPREAD = 0.25  # of the progress: baselines that differ by more are not mere seeds
+_SHORTER = 0.9  # share of a baseline's steps and samples
+_OTHER_LOSS = 3  # a ratio of first losses that no other seed gives
+_RUINED = 0.1  # share of the baselines' progress
 
 
 @dataclass
 class Outcome:
+    """Its numbers are signed so that less is better."""
+
     measure: str
+    sign: int
     ours: float
     theirs: list[float]
     margin: float
-    start: float  # the baselines' first loss
+    progress: float | None  # of the baselines
+    at_equal_steps: bool = False
 
     @property
     def worse(self) -> bool:
@@ -35,74 +45,97 @@ class Outcome:
         return self.ours < min(self.theirs) - self.margin / 2
 
     @property
+    def gap(self) -> float:
+        return self.ours - sum(self.theirs) / len(self.theirs)
+
+    @property
     def ruined(self) -> bool:
         """Next to nothing of what the baselines learnt is there."""
-        return not self.ours < self.start - 0.2 * (self.start - float(np.mean(self.theirs)))
+        return not self.gap < ((1 - _RUINED) * self.progress if self.progress else math.inf)
 
     def __str__(self) -> str:
-        low, high = num(min(self.theirs)), num(max(self.theirs))
-        return f"{self.measure} is {num(self.ours)} against {low if low == high else f'{low} to {high}'}"
+        low, high = (num(value) for value in sorted((self.sign * min(self.theirs), self.sign * max(self.theirs))))
+        when, theirs = " at equal steps" * self.at_equal_steps, low if low == high else f"{low} to {high}"
+        return f"{self.measure}{when} is {num(self.sign * self.ours)}, against {theirs}"
 
 
-def by_validation(run: Row, baselines: Sequence[Row]) -> Outcome | None:
-    """By a validation loss that all logged, at the last steps that all have."""
-    logged = [json.loads(row["curves"] or "{}") for row in (run, *baselines)]
-    for key in sorted(set.intersection(*(set(series) for series in logged))):
-        curves = pd.DataFrame({i: dict(map(tuple, series[key])) for i, series in enumerate(logged)}, dtype=float)
-        shared = set.intersection(*({step for step, _ in series[key]} for series in logged))
-        curves = curves.loc[sorted(shared)]
-        ends = [series[key][-1][0] for series in logged if series[key]]
-        if not shared or max(shared) < 0.7 * min(ends) or not np.isfinite(curves.iloc[-1, 1:]).all():
-            continue
-        last = curves.tail(max(1, len(curves) // 4)).mean(skipna=False)
-        theirs = last.iloc[1:].tolist()
-        start = max(float(curves.iloc[0, 1:].mean()), 2 * float(np.mean(theirs)))
-        # Its first value is from after some training, so the loss itself has to be the scale.
-        margin = _margin(theirs, abs(float(np.mean(theirs))), _LEAST_MARGIN * abs(start))
-        return Outcome(f"validation loss ({key})", float(last.iloc[0]), theirs, margin, start)
-    return None
+def measure_of(fits: Sequence[Fit], criterion: Criterion) -> str | None:
+    """The user's metric, else a validation loss that all have, else the training loss. None if they share none."""
+    if criterion.metric:
+        return criterion.metric if all(criterion.metric in fit.metrics for fit in fits) else None
+    shared = (key for key in sorted(fits[0].metrics) if all(key in fit.metrics for fit in fits))
+    default = TRAINING_LOSS if all(fit.loss for fit in fits) else None
+    return next(filter(is_validation_loss, shared), default)
 
 
-def by_training(t: Training, baselines: Sequence[Training], until: int, rescale: bool) -> Outcome | None:
-    """With `rescale`, the losses are of different kinds, and are compared as shares of the first."""
-    begin = max(other.first_step for other in (t, *baselines))
-    since = until - max((until - begin) // 5, min(FEWEST_STEPS, until - begin) - 1)
-    windows = [other.loss.loc[since:until] for other in baselines]
-    if any(window.empty for window in windows) or (t.loss.empty and not t.broke):
+def score_of(fit: Fit, key: str) -> Score | None:
+    return fit.loss if key == TRAINING_LOSS else fit.metrics.get(key)
+
+
+def name_of(key: str) -> str:
+    return key if key == TRAINING_LOSS else f"validation loss ({key})" if is_validation_loss(key) else f"metric {key}"
+
+
+def of(ours: Fit, baselines: Sequence[Fit], criterion: Criterion, until: int | None = None) -> Outcome | None:
+    """At their ends. If ours ended sooner and was still improving, or `until` a step, it is at equal steps."""
+    if (key := measure_of([ours, *baselines], criterion)) is None:
         return None
-    theirs, start = [_level(window) for window in windows], float(np.mean([b.start_loss for b in baselines]))
-    own = t.loss.loc[since:until]
-    broke = t.broke_at is not None and t.broke_at <= until
-    ours = math.nan if broke or own.empty else _level(own) * (start / t.start_loss if rescale else 1.0)
-    noise = max(float(np.diff(window).std() / math.sqrt(len(window))) if len(window) > 2 else 0.0 for window in windows)
-    scale = min(abs(float(np.mean(theirs))), max(start - float(np.mean(theirs)), 0.1 * abs(start)))
-    # While the loss still falls quickly, another seed is simply some steps ahead or behind.
-    back = round((until - begin) * (0.25 if len(baselines) < _ENOUGH_BASELINES else 0.1))
-    earlier = [other.loss.loc[since - back : until - back] for other in baselines]
-    lag = float(np.mean([_level(window) - level for window, level in zip(earlier, theirs, strict=True)]))
-    margin = max(_margin(theirs, scale, _LEAST_MARGIN * abs(start)), 2.5 * noise, lag) * (2 if rescale else 1)
-    measure = "training loss, scaled to the same start," if rescale else "training loss"
-    return Outcome(measure, ours, theirs, margin, start)
+    sign, own = criterion.sign, score_of(ours, key)
+    assert own
+    value = own.final if until is None else own.at(until)
+    broke = until is None and ours.loss is not None and math.isnan(ours.loss.final)
+    complete = until is None and (broke or (key != TRAINING_LOSS and own.levelled_off(sign)))
+    places = []
+    for fit in baselines:
+        score, step = score_of(fit, key), (until or ours.steps) * _more_samples(ours, fit)
+        assert score
+        step = fit.steps if complete or (until is None and step >= _SHORTER * fit.steps) else step
+        if math.isfinite(score.at(step)) and step >= FEWEST_STEPS:
+            places.append((score, step, step < fit.steps))
+    if not places:
+        return None
+    theirs = [sign * score.at(step) for score, step, _ in places]
+    starts = [sign * score.start for score, _, _ in places if score.start is not None]
+    progress = max(_mean(starts) - _mean(theirs), 0.0) if starts else None
+    margin = _margin(sign, theirs, progress, [place[:2] for place in places], key == TRAINING_LOSS or sign > 0)
+    measure = name_of(key)
+    if key == TRAINING_LOSS and starts and _is_another_loss(ours, baselines[-1], own.start, starts):
+        assert own.start
+        value, margin, measure = value * _mean(starts) / own.start, 2 * margin, f"{key}, scaled to the same start,"
+    margin = margin if criterion.tolerance is None else criterion.tolerance
+    value = math.nan if broke else sign * value
+    return Outcome(measure, sign, value, theirs, margin, progress, any(place[2] for place in places))
 
 
-def _level(window: pd.Series) -> float:
-    """The mean, without the weight of a few hard batches."""
-    return float(window.clip(upper=window.quantile(0.9)).mean())
+def _more_samples(ours: Fit, theirs: Fit) -> float:
+    """With larger batches a run makes fewer steps in the same epochs, and is no shorter for that."""
+    return max(ours.batch_size / theirs.batch_size, 1.0) if ours.batch_size and theirs.batch_size else 1.0
 
 
-def _margin(theirs: list[float], scale: float, floor: float) -> float:
-    """How far above the baselines' losses another seed may end."""
-    if len(theirs) < _ENOUGH_BASELINES:
-        return max(0.35 * scale, 1.5 * floor, float(np.ptp(theirs)))
-    return max(0.15 * scale, floor, min(2 * float(np.std(theirs, ddof=1)), scale))
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
 
 
-def parted_at(t: Training, baselines: Sequence[Training], until: int, margin: float) -> int:
-    """The step from which the run's loss stays above all of the baselines'."""
-    width = int(np.clip((until - t.first_step) // 20, 1, 50))
-    ours = signs.smooth(t.loss.loc[:until], width)
-    curves = [signs.smooth(other.loss, width) for other in baselines if len(other.loss)]
-    if ours.empty or not curves:
-        return t.first_step
-    ceiling = np.max([np.interp(ours.index, curve.index, curve) for curve in curves], axis=0)
-    return signs.since(ours > ceiling + margin / 2)
+def _margin(
+    sign: int, theirs: list[float], progress: float | None, places: Sequence[tuple[Score, float]], has_floor: bool
+) -> float:
+    """How far beyond the worst baseline another seed may end."""
+    few, level = len(theirs) < _ENOUGH_BASELINES, _mean(theirs)
+    spread = math.sqrt(sum((value - level) ** 2 for value in theirs) / max(len(theirs) - 1, 1))
+    if not progress:
+        return max(_SPREADS * spread, _OF_VALUE[sign] * abs(level) / (1 if few else 2))
+    share = _OF_PROGRESS[few] * progress
+    if has_floor and level >= 0:  # close to zero, a loss may double within a small share of the progress
+        share = min(share, max(level, _LEAST_OF_PROGRESS * progress))
+    # While the metric still improves quickly, another seed is simply some steps ahead or behind.
+    lag = _mean([sign * (score.at((1 - _BEHIND[few]) * step) - score.at(step)) for score, step in places])
+    noise = _STANDARD_ERRORS * max(score.noise for score, _ in places)
+    return max(share, lag, noise, min(_SPREADS * spread, _MOST_SPREAD * progress))
+
+
+def _is_another_loss(ours: Fit, theirs: Fit, start: float | None, starts: list[float]) -> bool:
+    """The same initial weights give quite another first loss: it is another function, or of other data."""
+    if ours.first_step or ours.source or min(starts) <= 0 or start is None or not 0 < start < math.inf:
+        return False
+    same_init = ours.recipes[0].same_init(theirs.recipes[0])
+    return same_init and not min(starts) / _OTHER_LOSS < start < _OTHER_LOSS * max(starts)

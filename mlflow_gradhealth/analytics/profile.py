@@ -2,34 +2,38 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ..criterion import Criterion
 from ..records import SAVES, Event, Row
-from . import loading, rules
-from .findings import INFO, Finding, Harm
+from ..store.tables import LABELS
+from . import attempts, fits, loading, order, rules
+from .findings import INFO, Evidence, Finding
+from .history import History
 from .reader import Reader
-from .training import Training
+from .rows import FindingRow, Run, Stream
 
 FEWEST_STEPS = 3  # before a run with no finding is called healthy
 
 
 @dataclass
 class Profile:
-    findings: list[Row] = field(default_factory=list)  # of every attempt, each attempt's likeliest cause first
-    streams: list[Row] = field(default_factory=list)  # rows of `STREAMS`, with a summary of each
+    findings: list[FindingRow] = field(default_factory=list)  # the likeliest cause first
+    streams: list[Stream] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what the trainer lost, or the rules could not judge
     enough: bool = False
-    steps: int = 0
-    peak_lr: float | None = None
-    final_loss: float | None = None
-    recipe: str = ""  # equal for runs with the same step sizes and initial scales
+    steps: int = 0  # that led to the final weights of its longest training
+    results: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)  # peak rate and final loss
+    main: str = ""  # the stream of that training
+    fits: list[Any] = field(default_factory=list)  # each `Fit` with its `Clock`, as JSON has them
+    closed: bool = False  # its trainers said that they had ended
     version: str = ""
 
     @property
@@ -37,20 +41,24 @@ class Profile:
         return self.streams[-1]["attempt"] if self.streams else 0
 
     @property
-    def latest_streams(self) -> list[Row]:
-        return [stream for stream in self.streams if stream["attempt"] == self.attempt]
+    def final_streams(self) -> list[Stream]:
+        return [stream for stream in self.streams if stream["final"]]
 
     @property
     def options(self) -> Row:
         return json.loads(self.streams[-1]["options"]) if self.streams else {"ignore": [], "baseline": []}
 
     @property
-    def latest_findings(self) -> list[Row]:
-        return [row for row in self.findings if row["attempt"] == self.attempt]
+    def criterion(self) -> Criterion:
+        return Criterion.from_options(self.options)
+
+    @property
+    def faults(self) -> list[FindingRow]:
+        return [row for row in self.findings if row["severity"] != INFO and not row["abandoned"]]
 
     @property
     def clean(self) -> bool:
-        return self.enough and not self.gaps and all(row["severity"] == INFO for row in self.latest_findings)
+        return self.enough and not self.gaps and not self.faults
 
 
 @cache
@@ -62,78 +70,99 @@ def rules_version() -> str:
     return digest.hexdigest()[:12]
 
 
-def profile_of(reader: Reader, run: Row) -> Profile:
+def profile_of(reader: Reader, run: Run) -> Profile:
     """`run` has been `filled`."""
     ended = run["end_time"] is not None
-    version = f"{rules_version()} {ended}"
-    if run["profile"] and (stored := Profile(**json.loads(run["profile"]))).version == version:
-        return stored
+    version, stored = f"{rules_version()} {ended}", json.loads(run["profile"] or "{}")
+    if stored.get("version") == version or (stored.get("closed") and stored["version"].startswith(rules_version())):
+        return Profile(**stored)
     store, run_id = reader.store, run["run_id"]
-    known = store.chunk_names(run_id)
-    trainings = [loading.load(store, run_id, stream, ended) for stream in loading.streams_of(store, run_id)]
-    profile = replace(summarise(trainings, store.rows(SAVES, [run_id])), version=version)
-    run["profile"] = json.dumps(asdict(profile))
+    known, saves = store.chunk_names(run_id), store.rows(SAVES, [run_id])
+    streams = loading.streams_of(store, run_id)
+    histories = [loading.load(store, run_id, stream, ended) for stream in streams]
+    profile = judged(histories, saves)
+    profile.fits = [fits.fit_of(group, saves) for group in fits.grouped(_final(histories))]
+    profile.version = version
+    text = run["profile"] = json.dumps(vars(profile))
+    run["summary"] = None
     if store.chunk_names(run_id) == known:  # else rows came meanwhile
-        store.update_runs([{"run_id": run_id, "profile": run["profile"]}])
-    return profile
+        store.update_runs([{"run_id": run_id, "profile": text, "summary": None}])
+        if len({stream["attempt_started"] for stream in streams}) > 1:
+            store.replace(run_id, {LABELS: streams})
+    return Profile(**json.loads(text))
 
 
-def summarise(trainings: Sequence[Training], saves: Sequence[Row] = ()) -> Profile:
-    trainings = [training for training in trainings if len(training.steps)]
-    if not trainings:
+def judged(histories: Sequence[History], saves: Sequence[Row] = ()) -> Profile:
+    """Without its fits. `histories` are in order of time. One that was judged before is not judged again."""
+    histories = [history for history in histories if len(history.steps)]
+    if not histories:
         return Profile()
-    profile = Profile()
-    latest = [training for training in trainings if training.stream["attempt"] == trainings[-1].stream["attempt"]]
-    for training in trainings:
-        stream, shapes = training.stream, training.weights["shape"].tolist()
-        extent = {"steps": training.length, "last_time": training.steps["time"].max()}
-        profile.streams.append(stream | extent | {"shapes": dict(Counter(shapes))})
-        if training.findings is None:
-            training.others = [t for t in trainings if t is not training and t.stream["attempt"] == stream["attempt"]]
-            training.saves = [row for row in saves if row["stream"] == stream["stream"]]
-            found = rules.judge(training, json.loads(stream["options"])["ignore"])
-            training.findings, training.others = [finding_row(finding, training) for finding in found], []
-        profile.findings += training.findings
-    profile.findings.sort(key=lambda row: (-row["attempt"], row["severity"] == INFO))
-    main = max(latest, key=lambda training: len(training.steps))
-    profile.steps = main.length
+    for history in histories:
+        history.stream["steps"], history.stream["last_time"] = history.length, history.time_of(history.last_step)
+        history.saves = [row for row in saves if row["stream"] == history.stream["stream"]]
+    attempts.link(histories, saves)
+    for history in histories:
+        if history.findings is None:
+            _judge(history, histories)
+    final = _final(histories)
+    profile = Profile(streams=[history.stream for history in histories])
+    rows = [row for history in histories if history.stream["final"] for row in history.findings or ()]
+    told = {(row["stream"], row["rule"]) for row in rows}
+    past = [row for history in histories if not history.stream["final"] for row in history.findings or ()]
+    past = list({(row["stream"], row["rule"]): row for row in past}.values())
+    profile.findings = order.ordered(rows)
+    profile.findings += [row | {"abandoned": True} for row in past if (row["stream"], row["rule"]) not in told]
+    main = max(final, key=lambda history: len(history.steps))
+    profile.main, profile.steps = main.stream["stream"], main.length
     profile.enough = profile.steps >= FEWEST_STEPS and bool(main.steps["grad_state"].ne("unavailable").any())
-    profile.peak_lr, profile.final_loss = _number(main.steps["lr"].max()), _number(main.final_loss)
-    profile.recipe = _recipe(main)
-    profile.notes = list(dict.fromkeys(note for training in latest for note in _notes(training)))
-    profile.gaps = list(dict.fromkeys(gap for training in latest for gap in _gaps(training)))
+    for history in final:
+        result = _number(history.steps["lr"].max()), _number(history.final_loss)
+        profile.results |= {stream["stream"]: result for stream in history.attempts}
+    profile.notes = list(dict.fromkeys(note for history in final for note in _notes(history)))
+    profile.gaps = list(dict.fromkeys(gap for one in histories if one.stream["final"] for gap in _gaps(one)))
+    profile.closed = all(history.events_of(Event.ENDED) for history in histories)
     return profile
 
 
-def finding_row(finding: Finding, training: Training) -> Row:
-    steps, stream = training.steps, training.stream
-    # The time of the first update that counts against a checkpoint.
-    before = np.clip(np.searchsorted(steps["step"], finding.step) - (finding.harm == Harm.WEIGHTS), 0, len(steps) - 1)
-    where = {name: stream[name] for name in ("stream", "attempt", "model", "optimizer")}
-    return asdict(finding) | where | {"layers": [], "time": float(steps["time"].iloc[before])}
+def _final(histories: Sequence[History]) -> list[History]:
+    return [history.whole for history in histories if len(history.steps) and history.stream["final"]]
+
+
+def _judge(history: History, histories: Sequence[History]) -> None:
+    stream = history.stream
+    whole = history.whole = attempts.joined(attempts.line_of(history, histories)) if stream["final"] else history
+    history.others = [one for one in histories if one is not history and one.stream["attempt"] == stream["attempt"]]
+    whole.others, whole.saves, whole.failed_rules = history.others, history.saves, history.failed_rules
+    ignore = json.loads(stream["options"])["ignore"]
+    found = rules.judge(whole, ignore)
+    if whole is not history:
+        found += _since_the_resume(history, found, ignore)
+    history.findings = [finding.row(whole) for finding in order.folded(found)]
+
+
+def _since_the_resume(history: History, known: Sequence[Finding], ignore: Sequence[str]) -> list[Finding]:
+    """The script may have changed between attempts, and some faults show only as holding from a first step on."""
+    found = (finding for finding in rules.judge(history, ignore) if finding.evidence == Evidence.CERTAIN)
+    return [finding for finding in found if all(finding.rule != other.rule for other in known)]
 
 
 def _number(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def _recipe(training: Training) -> str:
-    rates = training.steps["lr"].to_numpy()[np.linspace(0, len(training.steps) - 1, 9).astype(int)]
-    scales = training.parameter("weight_std").head(1).to_numpy()
-    scale = np.exp(np.log(scales[scales > 0]).mean()) if (scales > 0).any() else 0.0
-    # Coarse, so that a new seed rarely changes it.
-    return json.dumps([training.stream["optimizer"], [f"{rate:.2g}" for rate in rates], round(np.log2(scale or 1))])
+def _notes(history: History) -> list[str]:
+    return [f"Not recorded, so not judged: {event.text}." for event in history.events_of(Event.UNSEEN)]
 
 
-def _notes(training: Training) -> list[str]:
-    return [f"Not recorded, so not judged: {event.text}." for event in training.events_of(Event.UNSEEN)]
-
-
-def _gaps(training: Training) -> list[str]:
+def _gaps(history: History) -> list[str]:
     lost: dict[str, float] = {}
-    for event in training.events_of(Event.DROPPED):
+    for event in history.events_of(Event.DROPPED):
         lost[event.text] = lost.get(event.text, 0) + event.value
     gaps = [f"{count:,.0f} rows were dropped: {reason}" for reason, count in lost.items()]
-    gaps += [f"{event.text} were not recorded" for event in training.events_of(Event.UNSEEN_STEPS)]
-    gaps += [f"recording met an internal error in {event.text}" for event in training.events_of(Event.FAULT)]
-    return gaps + [f"the rule {name} met an internal error" for name in training.failed_rules]
+    gaps += [f"{event.text} were not recorded" for event in history.events_of(Event.UNSEEN_STEPS)]
+    gaps += [f"recording met an internal error in {event.text}" for event in history.events_of(Event.FAULT)]
+    return gaps + failed(history.failed_rules)
+
+
+def failed(rule_names: Sequence[str]) -> list[str]:
+    return [f"the rule {name} met an internal error" for name in dict.fromkeys(rule_names)]

@@ -1,11 +1,8 @@
 """A side store that is kept in step with a tracking server. It only reads from the server, unless it is `syncing`."""
 
 import json
-import re
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
 from typing import Any
 
 from .. import chunks
@@ -17,30 +14,37 @@ from ..store import Store, open_store
 from ..store.tables import RUNS
 from ..tracking import links
 from ..tracking.server import Gone, Server
-from . import description, wholeness
+from . import description, fetching, wholeness
+from .description import BASELINE_TAG, CHAMPION_TAG
+from .rows import Run
 
-Progress = Callable[[list[Row]], Iterable[Row]]  # wraps a list of runs, as `rich.progress.track` does
+Progress = Callable[[list[Run]], Iterable[Run]]  # wraps a list of runs, as `rich.progress.track` does
 
-_VALIDATION_POINTS = 400
-_CHUNK_NAME = re.compile(r"[\w .+=@()-]{1,200}")  # it becomes a file name here
+_NEARBY = 60  # runs from each of a trainer's searches
 # A run that was whole is listed again when one of these changes.
-_SIGNS = ("end_time", "run_state", "metrics", "expected_chunks")
+_WATCHED = ("end_time", "run_state", "metrics", "expected_chunks", "experiment_options")
 
 
 class Reader:
     """Asks the server about each run once, so make a new one for each question."""
 
-    def __init__(self, server: Server | None = None, store_uri: str | None = None, *, syncing: bool = False) -> None:
-        """One that is `syncing` first sends what trainers on this machine left behind, and takes no run for whole."""
-        self.server, self.offline, self._syncing = server or Server(), False, syncing
+    def __init__(
+        self, server: Server | None = None, store_uri: str | None = None, *, syncing: bool = False, nearby: bool = False
+    ) -> None:
+        """One that is `syncing` first sends what trainers on this machine left behind.
+
+        One that is `nearby` looks for baselines with a few searches, and never lists the whole experiment.
+        """
+        self.server, self.offline, self._syncing, self.nearby = server or Server(), False, syncing, nearby
+        self.judged_at: dict[str, float] = {}  # for a run that is about to end
         self.notes: list[str] = []  # what a person should know about the answers
         self.remarks: list[str] = []  # the same, where nothing has gone wrong
         self.now = time.time()  # the time that a verdict is said to have changed at
-        self._listed: dict[str, list[Row]] = {}
-        self._tagged: dict[str, list[Row]] = {}
-        self._described: dict[str, Row] = {}
+        self._listed: dict[str, list[Run]] = {}
+        self._children: dict[str, dict[str | None, list[Run]]] = {}
+        self._described: dict[str, Any] = {}
         self._filled: set[str] = set()
-        self._experiments: dict[str, Any] = {}
+        self._experiments: dict[str, Row] = {}
         try:
             self.server.check_reachable()
         except Unreachable as error:
@@ -64,13 +68,13 @@ class Reader:
         for text in self.notes:
             logger.warning("gradhealth: %s", text)
 
-    def run(self, run_id: str) -> Row:
+    def run(self, run_id: str) -> Run:
         """The run's row of `RUNS`, with all of its record that the server has now in the store."""
         if not isinstance(run_id, str) or not run_id:
             raise GradHealthError(f"A run id must be a string, such as run.info.run_id, not {run_id!r:.80}.")
         if self.offline:
             self._read_spools(run_id)
-            return self.filled(self._stored(run_id), by_id=True)
+            return self.filled(self._described.setdefault(run_id, self._stored(run_id)), by_id=True)
         row = self._described.get(run_id) or self._describe([self.server.run(run_id)])[0]
         return self.filled(row, by_id=True)
 
@@ -78,18 +82,19 @@ class Reader:
         """Its id and name."""
         if not self.offline:
             found = self.server.experiment(name_or_id)
-            self._experiments[found.experiment_id] = found
+            self._experiments[found.experiment_id] = description.of_experiment(found)
             return found.experiment_id, found.name
         for column in ("experiment_name", "experiment_id"):
             for row in self.store.runs_where(**{column: name_or_id}):
                 return row["experiment_id"], row["experiment_name"]
         raise Unreachable(f"{redact(self.server.uri)} does not answer, and the side store has no {name_or_id!r}.")
 
-    def runs(self, experiment_id: str) -> list[Row]:
+    def runs(self, experiment_id: str) -> list[Run]:
         """The experiment's runs that are not deleted, oldest first. Pass one to `filled` before reading its rows."""
         if experiment_id not in self._listed:
             if self.offline:
-                rows = self.store.runs_where(experiment_id=experiment_id, deleted=False)
+                stored_rows = self.store.runs_where(experiment_id=experiment_id, deleted=False)
+                rows = [self._described.setdefault(row["run_id"], row) for row in stored_rows]
             else:
                 rows = self._describe(self.server.runs(experiment_id))
                 live = {row["run_id"] for row in rows}
@@ -98,11 +103,36 @@ class Reader:
             self._listed[experiment_id] = sorted(rows, key=lambda row: (row["start_time"], row["run_id"]))
         return self._listed[experiment_id]
 
-    def tagged(self, experiment_id: str) -> list[Row]:
-        """Those of its `runs` that are tagged as baselines. Kept, because a scan asks once for each run."""
-        if experiment_id not in self._tagged:
-            self._tagged[experiment_id] = [row for row in self.runs(experiment_id) if row["is_baseline"]]
-        return self._tagged[experiment_id]
+    def candidates(self, experiment_id: str, architecture: str) -> list[Run]:
+        """The runs among which to look for the baselines of one with this architecture, oldest first."""
+        if not self.nearby or self.offline:
+            return self.runs(experiment_id)
+        if experiment_id not in self._listed:
+            found = self.server.latest_runs(experiment_id, "", _NEARBY)
+            if len(found) == _NEARBY:
+                # Only a run that was among the champion's has a say in who is champion now.
+                champions = [f"tags.`{CHAMPION_TAG}` {which}" for which in ("!= ''", f"= '{architecture}'")]
+                for condition in (*champions, f"tags.`{BASELINE_TAG}` ILIKE '%true%'"):
+                    found += self.server.latest_runs(experiment_id, condition, _NEARBY)
+            rows = self._describe({run.info.run_id: run for run in found}.values())
+            self._listed[experiment_id] = sorted(rows, key=lambda row: (row["start_time"], row["run_id"]))
+        return self._listed[experiment_id]
+
+    def children(self, run: Run) -> list[Run]:
+        """The runs that are nested under it."""
+        if (experiment_id := run["experiment_id"]) not in self._children:
+            by_parent = self._children[experiment_id] = {}
+            for other in self.runs(experiment_id) if experiment_id else ():
+                by_parent.setdefault(other["parent_id"], []).append(other)
+        return self._children[experiment_id].get(run["run_id"], [])
+
+    def curve(self, run: Run, key: str) -> list[fetching.Point]:
+        """The history of a metric that the store does not keep. Empty if the run has none, or the server is away."""
+        logged = key in json.loads(run["metrics"] or "{}")
+        return fetching.fetch_curve(self.server, run["run_id"], key) if logged and not self.offline else []
+
+    def has_filled(self, run: Run) -> bool:
+        return run["run_id"] in self._filled
 
     def settle_origins(self) -> None:
         """Ask about the runs of an older store, which did not keep where they came from."""
@@ -116,7 +146,7 @@ class Reader:
             except GradHealthError:
                 continue  # it may only be hidden from this user
 
-    def filled(self, row: Row, by_id: bool = False) -> Row:
+    def filled(self, row: Run, by_id: bool = False) -> Run:
         """Fetch the chunks that the store lacks, and update `row`. One that `gc` aged out returns only `by_id`."""
         run_id = row["run_id"]
         if run_id in self._filled or (row["aged_out"] and not by_id):
@@ -124,7 +154,7 @@ class Reader:
         self._filled.add(run_id)
         changed = self._read_spools(run_id)
         # One listing costs little. It is in a pass over many runs that it pays to know which are whole.
-        if not self.offline and (by_id or self._syncing or not row["whole"]):
+        if not self.offline and (by_id or not row["whole"]):
             changed = True
             try:
                 self._update(row)
@@ -133,12 +163,12 @@ class Reader:
                     raise
                 self.note(f"Run {run_id} cannot be brought up to date. {redact(error)}")  # the others can
         if changed:
-            row.update(self.store.rows(RUNS, [run_id])[0])
+            row.update(self.store.rows(RUNS, [run_id])[0])  # type: ignore[typeddict-item]
         if self.offline and not row["whole"]:  # a chunk that could not be read is known of only from the last time
             row["missing"] = row["missing"] or self._missing(row)
         return row
 
-    def _stored(self, run_id: str) -> Row:
+    def _stored(self, run_id: str) -> Any:
         ours = [] if self.store.is_of_another(run_id) else [run_id]
         if not (stored := self.store.rows(RUNS, ours)):
             if not (streams := self.store.rows(STREAMS, ours)):
@@ -162,77 +192,40 @@ class Reader:
                 self.note(f"The rows of run {run_id} in {spool.folder} cannot be read: {redact(error)}")
         return bool(spools)
 
-    def _missing(self, row: Row, unreadable: Collection[str] = ()) -> str | None:
+    def _missing(self, row: Run, unreadable: Collection[str] = ()) -> str | None:
         return wholeness.missing(self.store, row, unreadable, Spool.is_open_for(row["run_id"]))
 
-    def _update(self, row: Row) -> None:
+    def _update(self, row: Any) -> None:
         run_id, listed, unreadable = row["run_id"], False, []
         try:
-            unreadable, listed = self._fetch(run_id), True
+            unreadable, listed = fetching.fetch_chunks(self.server, self.store, run_id, self.note), True
         except Unreachable:
             raise
         except GradHealthError as error:  # the store may have all of it even so, as on its trainer's machine
             self.note(f"The chunks of run {run_id} cannot be listed. {redact(error)}")
         missing = self._missing(row, unreadable)
-        # With the signs as we saw them, in case another reader has stored later ones.
-        new = {name: row[name] for name in ("run_id", *_SIGNS)} | {
+        # With those columns as we saw them, in case another reader has stored later ones.
+        new = {name: row[name] for name in ("run_id", *_WATCHED)} | {
             "missing": missing,
             "aged_out": False,
             "whole": False,
         }
         try:
-            new["curves"] = json.dumps({key: self._validation(run_id, key) for key in description.validation_keys(row)})
+            new["curves"] = fetching.fetch_curves(self.server, self.store, row)
             # A trainer may die between an upload and the tag that tells of it, so such a run is listed every time.
             new["whole"] = listed and not missing and row["end_time"] is not None and not Spool.is_open_for(run_id)
         finally:
             stored = self.store.rows(RUNS, [run_id])[0]
-            if any(stored[name] != value for name, value in new.items() if name not in _SIGNS):
-                self.store.update_runs([new])
+            if any(stored[name] != value for name, value in new.items() if name not in _WATCHED):
+                self.store.update_runs([new if new.get("curves") == stored["curves"] else new | {"summary": None}])
 
-    def _fetch(self, run_id: str) -> list[str]:
-        """Gives the chunks that cannot be read."""
-        known, unreadable = self.store.chunk_names(run_id), []
-        for name, size in sorted(self.server.files(run_id, chunks.FOLDER).items()):
-            if name in known or not name.endswith(".parquet"):
-                continue
-            try:
-                rows = self._download(run_id, name, size)
-            except Unreachable:
-                raise
-            except GradHealthError as error:
-                unreadable.append(name)
-                self.note(f"Run {run_id}: {redact(error)} Its rows are left out.")
-            else:
-                self.store.ingest(run_id, name, rows)
-        return unreadable
-
-    def _download(self, run_id: str, name: str, size: int | None) -> chunks.Tables:
-        if not _CHUNK_NAME.fullmatch(name):
-            raise chunks.BadChunk(f"Chunk {name!r:.120} has a name that mlflow-gradhealth does not give.")
-        chunks.check_size(name, size or 0)
-        with tempfile.TemporaryDirectory(prefix="gradhealth-") as folder:
-            try:
-                self.server.download(run_id, f"{chunks.FOLDER}/{name}", Path(folder, name))
-            except Unreachable:
-                raise
-            except GradHealthError as error:
-                raise chunks.BadChunk(f"Chunk {name} cannot be fetched. {redact(error).rstrip('.')}.") from error
-            return chunks.read(Path(folder, name))
-
-    def _validation(self, run_id: str, key: str) -> list[tuple[int, float]]:
-        points = self.server.metric_history(run_id, key)
-        if len(points) > 1 and len({step for step, _ in points}) == 1:  # logged without a step
-            points = list(enumerate(value for _, value in points))
-        stride = 2 ** max(0, (len(points) // _VALIDATION_POINTS).bit_length())  # so that two runs keep common steps
-        return points[::stride]
-
-    def _describe(self, runs: Iterable[Any]) -> list[Row]:
+    def _describe(self, runs: Iterable[Any]) -> list[Run]:
         told = [self._told(run) for run in runs]
         stored = {row["run_id"]: row for row in self.store.rows(RUNS, [row["run_id"] for row in told])}
         changed = []
         for new in told:
             old = stored.get(new["run_id"]) or dict.fromkeys(RUNS.columns)
-            same_record = all(old[name] == new[name] for name in _SIGNS)
+            same_record = all(old[name] == new[name] for name in _WATCHED)
             new |= {"whole": bool(old["whole"] and same_record), "aged_out": bool(old["aged_out"])}
             if any(old.get(name) != value for name, value in new.items()):
                 changed.append(new)
@@ -244,5 +237,5 @@ class Reader:
     def _told(self, run: Any) -> Row:
         experiment_id = run.info.experiment_id
         if experiment_id not in self._experiments:
-            self._experiments[experiment_id] = self.server.experiment_by_id(experiment_id)
-        return description.describe(run, self._experiments[experiment_id].name, self.ui_base)
+            self._experiments[experiment_id] = description.of_experiment(self.server.experiment_by_id(experiment_id))
+        return description.describe(run, self.ui_base) | self._experiments[experiment_id]

@@ -1,36 +1,37 @@
-"""A run's whole verdict: its own findings, those against its baselines, and the checkpoints around each."""
+"""A run's verdict, as every surface shows it: its status, its findings, and the checkpoints around each."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 
-from ..errors import GradHealthError
-from ..records import FILES, SAVES, Row
-from ..store.tables import CHECKPOINTS, COMPARISONS, FINDINGS
-from . import baselines, regression
+from ..criterion import Criterion
+from ..records import Row
+from . import order
 from .baselines import Choice
-from .checkpoints import Checkpoints, as_last_seen
+from .checkpoints import Checkpoints
 from .description import FINDING_TAG, STATUS_TAG
-from .findings import CRITICAL, INFO, UNKNOWN, WARNING, as_frame, status_of
-from .profile import Profile, profile_of, rules_version
+from .findings import CRITICAL, HEALTHY, INFO, UNKNOWN, WARNING, as_frame, gravest
+from .fits import Fit
+from .profile import Profile
 from .reader import Reader
-
-_KEPT_COMPARISONS = 4
+from .rows import FindingRow, Run
 
 
 @dataclass
 class Verdict:
-    run: Row  # of `RUNS`
+    run: Run
     profile: Profile
     status: str
-    findings: list[Row]  # of `FINDINGS`, the likeliest root cause first
-    checkpoints: list[Row]  # of `CHECKPOINTS`
-    baselines: Choice = field(default_factory=Choice)
+    findings: list[FindingRow]  # the likeliest root cause first
+    checkpoints: list[Row] = field(default_factory=list)  # of `CHECKPOINTS`
     notes: list[str] = field(default_factory=list)
-    incomplete: str | None = None  # a sentence on what the record lacks
+    incomplete: str | None = None  # sentences on what the record lacks, or what else keeps it from being judged
+    baselines: Choice = field(default_factory=Choice)
+    fits: Sequence[Fit] = ()
+    criterion: Criterion = field(default_factory=Criterion)
+    children: Sequence["Verdict"] = ()  # that it sums up, having no record of its own
 
     @property
     def doubt(self) -> str | None:
@@ -38,9 +39,23 @@ class Verdict:
         return self.incomplete or ("Too little was recorded to say." if self.status == UNKNOWN else None)
 
     @property
-    def first(self) -> Row | None:
+    def first(self) -> FindingRow | None:
         """The finding that the run is flagged for."""
         return next((row for row in self.findings if row["severity"] != INFO), None)
+
+    @property
+    def peak_lr(self) -> float | None:
+        return self._result[0]
+
+    @property
+    def final_loss(self) -> float | None:
+        return self._result[1]
+
+    @property
+    def _result(self) -> Sequence[float | None]:
+        """Of the model that the run is flagged for, else of its longest training."""
+        first = self.first
+        return self.profile.results.get(first["stream"] if first else self.profile.main, (None, None))
 
     def frame(self) -> pd.DataFrame:
         frame = as_frame(self.run["run_id"], self.findings)
@@ -51,95 +66,40 @@ class Verdict:
         return {STATUS_TAG: self.status, FINDING_TAG: self.first["rule"] if self.first else ""}
 
 
-def recorded(reader: Reader, run_id: str, rows_needed: bool = False) -> Row:
-    """The run, which must have been recorded. Unless there are `rows_needed`, its record may be yet to arrive."""
-    run = reader.run(run_id)
-    if not reader.store.stream_keys(run_id) and (rows_needed or not run["missing"]):
-        causes = " ".join(filter(None, [_incomplete(run, Profile()), *reader.notes]))
-        causes = causes or "Call mlflow_gradhealth.autolog() before training."
-        raise GradHealthError(f"Run {run_id} has no gradient record, so its health is unknown. {causes}")
-    return run
-
-
-def verdict_of(reader: Reader, run: Row, given: Sequence[str] = ()) -> Verdict:
-    """`run` has been `filled`. Unless baselines are `given`, the verdict is also stored, for the SQL views."""
-    profile = profile_of(reader, run)
-    choice = baselines.choose(reader, run, profile, given)
-    compared = against(reader, run, profile, choice, reader.store.rows(COMPARISONS, [run["run_id"]]))
-    saves = as_last_seen(*(reader.store.rows(record, [run["run_id"]]) for record in (SAVES, FILES)))
-    verdict = assemble(run, profile, compared, saves, reader)
-    verdict.baselines = choice
-    if not given:
-        _keep(reader, verdict)
-    return verdict
-
-
-def against(reader: Reader, run: Row, profile: Profile, choice: Choice, known: Sequence[Row]) -> list[Row]:
-    """The run's findings once it is compared with baselines. `known` are its rows of `COMPARISONS`."""
-    if not choice.runs:
-        return profile.findings
-    key = _digest([rules_version(), *([r["run_id"], r["profile"], r["curves"]] for r in (run, *choice.runs))])
-    for row in known:
-        if row["key"] == key:
-            return list(json.loads(row["findings"]))
-    findings = regression.judge(reader, run, profile, choice.runs)
-    kept = [*known[-_KEPT_COMPARISONS:], {"key": key, "findings": json.dumps(findings)}]
-    reader.store.replace(run["run_id"], {COMPARISONS: kept})
-    return findings
-
-
 def assemble(
-    run: Row, profile: Profile, findings: Sequence[Row], saves: Sequence[Row], reader: Reader | None = None
+    run: Any,
+    profile: Profile,
+    saves: Sequence[Row],
+    regressions: Sequence[FindingRow] = (),
+    doubts: Sequence[str] = (),
+    reader: Reader | None = None,
 ) -> Verdict:
-    checkpoints = Checkpoints(
-        saves,
-        profile.streams,
-        findings,
-        server=reader.server if reader and not reader.offline else None,
-        ui_base=reader.ui_base if reader else "",
-        experiment_id=run.get("experiment_id"),
-    )
-    rows = []
+    """The one place where a run gets its status. `doubts` are sentences on what could not be judged."""
+    findings = profile.findings
+    if regressions:
+        current = order.ordered([row for row in findings if not row["abandoned"]], regressions)
+        findings = current + [row for row in findings if row["abandoned"]]
+    checkpoints = Checkpoints.of(reader, run, saves, profile.streams, findings)
+    rows: list[Any] = []
     for position, finding in enumerate(findings):
-        row = finding | checkpoints.around(finding) | {"position": position}
-        if row["attempt"] != profile.attempt:  # the run has since gone back to a checkpoint
+        row = {**finding, **checkpoints.around(finding), "position": position}
+        if row["abandoned"]:
             row |= {"severity": INFO, "message": f"In attempt {row['attempt']}, before the resume: {row['message']}"}
         rows.append(row)
-    incomplete = _incomplete(run, profile)
-    status, notes = status_of(rows, profile.enough and not incomplete), [*filter(None, [incomplete]), *profile.notes]
-    return Verdict(run, profile, status, rows, checkpoints.entries, notes=notes, incomplete=incomplete)
+    incomplete = " ".join(filter(None, [what_is_missing(run, profile), *doubts])) or None
+    status = gravest(*(row["severity"] for row in rows))
+    if status == INFO:
+        status = HEALTHY if profile.enough and not incomplete else UNKNOWN
+    notes = [*filter(None, [incomplete]), *profile.notes]
+    return Verdict(run, profile, status, rows, checkpoints.entries, notes, incomplete)
 
 
-def _incomplete(run: Row, profile: Profile) -> str | None:
+def what_is_missing(run: Any, profile: Profile) -> str | None:
     if not (gaps := [*filter(None, [run.get("missing")]), *profile.gaps]):
         return None
     text = f"The record is not whole: {'; '.join(gaps)}."
-    if run.get("missing") and run["tagged_status"] in (WARNING, CRITICAL) and not profile.latest_findings:
+    if run.get("missing") and run["tagged_status"] in (WARNING, CRITICAL) and not profile.faults:
         text += f" The run is tagged {run['tagged_status']} ({run['tagged_finding']})."
     if run.get("missing") and "arrived" in run["missing"]:
         text += " `gradhealth sync` on its trainer's machine sends what is left there."
     return text
-
-
-def _keep(reader: Reader, verdict: Verdict) -> None:
-    run, profile, first = verdict.run, verdict.profile, verdict.first
-    columns: Row = {
-        "status": verdict.status,
-        "finding": first["rule"] if first else None,
-        "baselines": verdict.baselines.joined_ids,
-        "incomplete": verdict.incomplete,
-        "steps": profile.steps,
-        "peak_lr": profile.peak_lr,
-        "final_loss": profile.final_loss,
-    }
-    key = _digest([columns, verdict.findings, verdict.checkpoints])
-    if key != run["verdict_key"]:
-        if any(run[name] != columns[name] for name in ("status", "finding")):
-            columns["changed_time"] = reader.now
-        rows = {FINDINGS: verdict.findings, CHECKPOINTS: verdict.checkpoints}
-        reader.store.replace(run["run_id"], rows, verdict_key=key, **columns)
-        run.update(columns, verdict_key=key)
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from .training import Training
+from .history import History
 
 RESUME = ", and resume from the last good checkpoint."  # ends an advice, and is taken out if there is none
 
@@ -34,10 +34,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
+def listed(items: Sequence[str]) -> str:
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
+
+
 def some(names: Sequence[str], noun: str = "layer") -> str:
     """A few names, so that a fault in 200 layers reads as short as one in 2."""
     if len(names) <= 3:
-        return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+        return listed(names)
     return f"{count(len(names), noun)} (from {names[0]} to {names[-1]})"
 
 
@@ -45,8 +49,8 @@ def layers(names: Sequence[str]) -> str:
     return some(names) if len(names) > 3 else f"layer{'s' * (len(names) > 1)} {some(names)}"
 
 
-def loss_course(t: Training) -> str:
+def loss_course(h: History) -> str:
     """A sentence, with a space before it. Empty if the loss was not seen."""
-    if len(t.loss) < 2:
+    if len(h.loss) < 2:
         return ""
-    return f" The loss went from {num(t.start_loss)} to {num(t.final_loss)} in {count(t.length, 'step')}."
+    return f" The loss went from {num(h.start_loss)} to {num(h.final_loss)} in {count(h.length, 'step')}."

@@ -69,6 +69,7 @@ class RunRecorder:
             optimizer = self._numbered(optimizer, "of", kind)
         stream = Stream(uuid.uuid4().hex[:12], first_step, self.options, self.writer)
         options = {name: getattr(self.options, name) for name in ("ignore", "baseline", "log_every_n_steps")}
+        options |= vars(self.options.criterion)
         label = safe_key(f"{kind}-{optimizer}".replace("#", "."))
         row = {
             "stream": stream.key,

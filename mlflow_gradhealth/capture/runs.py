@@ -31,6 +31,7 @@ class Runs:
         self.on_flush: list[Callable[[], object]] = []  # hand over steps that are still held back
         self.on_fork: list[Callable[[], object]] = []  # forget what belongs to the parent
         self.on_change: list[Callable[[], object]] = []  # the next step may be the first of a stream
+        self.on_other_end: list[Callable[[str], object]] = []  # a run has ended in which nothing was recorded
         self._runs: dict[str, RunRecorder] = {}  # by the first id of the run
         self._found: RunRecorder | None = None  # by the last `active_run`
         self._lock = threading.RLock()
@@ -98,6 +99,9 @@ class Runs:
         if (run := self._find(run_id)) and self._runs.pop(run.address.first_id, None):
             self._found = None
             run.close()
+        else:
+            for listener in self.on_other_end:
+                listener(run_id)
         self.changed()
 
     def changed(self) -> None:

@@ -16,6 +16,7 @@ COMMANDS = {
     "diagnose": ("reading", "Say what went wrong in a run."),
     "compare": ("reading", "Compare a run with its baselines."),
     "scan": ("reading", "Judge every run of an experiment."),
+    "sweep": ("reading", "Rank an experiment's recipes, and name the best learning rate."),
     "history": ("reading", "Print what was recorded for a run."),
     "checkpoints": ("reading", "List a run's checkpoints."),
     "ui": ("serving", "Start MLflow's UI with the Gradient health tab."),

@@ -6,9 +6,9 @@ import click
 import pandas as pd
 from rich.progress import track
 
+from ..analytics.rows import Run
 from ..config import at_least
 from ..errors import GradHealthError
-from ..records import Row
 from ..tabular import to_csv, to_json
 from ..views.console import plain, terminal
 
@@ -22,7 +22,7 @@ def complain(problems: Iterable[str]) -> None:
         click.echo(f"gradhealth: {plain(problem)}", err=True)
 
 
-def progress(runs: list[Row]) -> Iterable[Row]:
+def progress(runs: list[Run]) -> Iterable[Run]:
     out = terminal(stderr=True)
     return track(runs, "Reading runs", console=out, transient=True, disable=not out.is_terminal)
 

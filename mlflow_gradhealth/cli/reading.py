@@ -1,12 +1,16 @@
 """The commands that only read."""
 
+from typing import Any
+
 import click
 
-from ..analytics import api, experiment
+from ..analytics import api, experiment, sweeps
+from ..analytics.judge import Judge
 from ..analytics.reader import Reader
-from ..analytics.verdict import Verdict, recorded, verdict_of
+from ..analytics.verdict import Verdict
+from ..criterion import Criterion
 from ..views import comparison, console
-from .options import fail_on_option, format_option
+from .options import fail_on_option, format_option, metric_options
 from .output import emit, gate, progress
 
 
@@ -21,8 +25,8 @@ def _gate(fail_on: str | None, verdict: Verdict) -> None:
 @fail_on_option
 def diagnose(run_id: str, form: str, fail_on: str | None) -> None:
     """Say what went wrong in a run, the likeliest root cause first."""
-    reader = Reader()
-    verdict = verdict_of(reader, recorded(reader, run_id))
+    judge = Judge(reader := Reader())
+    verdict = judge.verdict(judge.recorded(run_id))
     reader.warn()
     if form == "table":
         console.show_verdict(console.terminal(), verdict)
@@ -34,19 +38,20 @@ def diagnose(run_id: str, form: str, fail_on: str | None) -> None:
 @click.command()
 @click.argument("run_id")
 @click.option("--baseline", multiple=True, metavar="RUN_ID", help="Compare with this run. May be given several times.")
+@metric_options
 @format_option
 @fail_on_option
-def compare(run_id: str, baseline: tuple[str, ...], form: str, fail_on: str | None) -> None:
-    """Compare a run with its baselines: those given, else those tagged, else the latest healthy runs before it."""
-    result = comparison.compare(run_id, list(baseline))
+def compare(run_id: str, baseline: tuple[str, ...], form: str, fail_on: str | None, **options: Any) -> None:
+    """Compare a run with its baselines: those given, else those tagged, else the champion recipe's latest runs."""
+    result = comparison.compare(run_id, list(baseline), **options)
     if form == "table":
         result._show(console.terminal())
     else:
         emit(result.findings, form)
-    choice = result._verdict.baselines
-    if not choice.runs:
-        gate(fail_on, [], f"there is no baseline, since {choice.reason}")
-    _gate(fail_on, result._verdict)
+    verdict = result._verdict
+    if not (verdict.baselines.runs or verdict.children):
+        gate(fail_on, [], f"there is no baseline, since {verdict.baselines.reason}")
+    _gate(fail_on, verdict)
 
 
 @click.command()
@@ -56,7 +61,7 @@ def compare(run_id: str, baseline: tuple[str, ...], form: str, fail_on: str | No
 def scan(name_or_id: str, form: str, fail_on: str | None) -> None:
     """Judge every run of an experiment, given by name or id."""
     reader = Reader()
-    verdicts = experiment.verdicts(reader, reader.experiment(name_or_id)[0], progress)
+    verdicts = experiment.verdicts(Judge(reader), reader.experiment(name_or_id)[0], progress)
     runs = experiment.table(reader, verdicts)
     reader.warn()
     if form != "table":
@@ -65,9 +70,26 @@ def scan(name_or_id: str, form: str, fail_on: str | None) -> None:
         console.show_scan(console.terminal(), runs)
     else:
         click.echo("The experiment has no runs.")
-    unknown = sum(verdict.doubt is not None for verdict in verdicts)
+    unknown = sum(verdict.doubt is not None for verdict in verdicts if not verdict.children)
     blind = f"the health of {unknown} of the runs is unknown" if unknown else None if verdicts else "there are no runs"
     gate(fail_on, [row["severity"] for verdict in verdicts for row in verdict.findings], blind)
+
+
+@click.command()
+@click.argument("name_or_id", metavar="EXPERIMENT")
+@metric_options
+@format_option
+def sweep(name_or_id: str, form: str, **options: Any) -> None:
+    """Rank the recipes of an experiment, best first, with their seeds pooled."""
+    criterion, judge = Criterion.checked(**options), Judge(reader := Reader())
+    recipes = sweeps.ranking(judge, experiment.verdicts(judge, reader.experiment(name_or_id)[0], progress), criterion)
+    reader.warn()
+    if form != "table":
+        emit(recipes, form)
+    elif recipes.empty:
+        click.echo("The experiment has no recorded run that has ended.")
+    else:
+        console.show_sweep(console.terminal(), recipes)
 
 
 _BRIEF = {

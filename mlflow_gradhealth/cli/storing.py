@@ -32,7 +32,6 @@ def sync(experiments: tuple[str, ...], run_ids: tuple[str, ...], since: float | 
         raise click.UsageError("--since is later than --until.")
     job = Sync(Inventory())
     done = job.run(experiments, run_ids, since=since, until=until, progress=progress)
-    job.prepare_scans()
     order = [status for status in ("critical", "warning", "unknown", "healthy") if done.statuses[status]]
     statuses = f" ({', '.join(f'{done.statuses[status]:,} {status}' for status in order)})" if order else ""
     click.echo(f"Synced {count(done.statuses.total(), 'run')}{statuses} to {database.shown(job.store.engine.url)}.")

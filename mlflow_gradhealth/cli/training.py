@@ -4,18 +4,25 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from .. import _autolog
+from ..errors import OptionError
+from .options import metric_options
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(script: str, args: tuple[str, ...]) -> None:
-    """Run a Python script with autolog() on. ARGS go to the script."""
-    _autolog.autolog()
+@metric_options
+def run(script: str, args: tuple[str, ...], **options: Any) -> None:
+    """Run a Python script with autolog() on. Our options come before SCRIPT, and ARGS go to the script."""
+    try:
+        _autolog.autolog(**options)
+    except OptionError as error:
+        raise click.UsageError(str(error)) from None
     sys.argv = [script, *args]
     sys.path[0] = os.path.dirname(os.path.realpath(script))  # as `python SCRIPT` does
     runpy.run_path(os.path.abspath(script), run_name="__main__")

@@ -5,20 +5,29 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from .. import chunks
-from ..analytics import experiment
-from ..analytics.description import FINDING_TAG, STATUS_TAG
+from ..analytics.description import CHAMPION_TAG, FINDING_TAG, STATUS_TAG, SUMMARY_TAG
 from ..analytics.findings import CRITICAL, UNKNOWN, WARNING
+from ..analytics.judge import Judge
 from ..analytics.reader import Progress, Reader
-from ..analytics.verdict import Verdict, verdict_of
+from ..analytics.rows import Run
+from ..analytics.verdict import Verdict
 from ..analytics.wholeness import NO_END
 from ..config import at_least
 from ..errors import GradHealthError, Unreachable, logger, redact
-from ..records import Row
+from ..records import SAVES
 from ..store import open_store, pruning
 from ..views import publishing
 from .inventory import Inventory, unless_deleted
+
+_TAGS = {
+    STATUS_TAG: "tagged_status",
+    FINDING_TAG: "tagged_finding",
+    SUMMARY_TAG: "tagged_summary",
+    CHAMPION_TAG: "tagged_champion",
+}
 
 
 @dataclass
@@ -41,7 +50,7 @@ class Sync:
         if self._reader.offline:
             raise Unreachable(f"The tracking server {redact(server.uri)} does not answer.")
         self.store, self._reader.now = self._reader.store, now or self._reader.now
-        self._whole_experiments: list[str] = []
+        self._judge = Judge(self._reader)
 
     def run(
         self,
@@ -63,24 +72,17 @@ class Sync:
                 }
         self._reader.settle_origins()
         recorded = pruning.recorded_ids(self.store)
-        # Oldest first, since the choice of a run's baselines goes by the tags of the runs before it.
-        for run in progress(sorted(runs.values(), key=lambda run: (run["start_time"], run["run_id"]))):
-            if run["aged_out"]:
-                self._result.aged_out += 1
-                continue
+        ordered, wanted = sorted(runs.values(), key=lambda run: (run["start_time"], run["run_id"])), []
+        self._result.aged_out = sum(run["aged_out"] for run in ordered)
+        for run in progress([run for run in ordered if not run["aged_out"]]):
             with self._alone(f"Run {run['run_id']}"):
-                if run["run_id"] in recorded or self._was_recorded(run):
-                    self._judge(run)
-        if not (since or run_ids) and until == math.inf:
-            self._whole_experiments = sorted({run["experiment_id"] for run in runs.values() if run["steps"]})
+                if run["run_id"] in recorded or self._reader.children(run) or self._was_recorded(run):
+                    wanted.append(self._reader.filled(run))  # all of them first, since any may be another's baseline
+        for run in progress(wanted):
+            with self._alone(f"Run {run['run_id']}"):
+                self._update(run)
         self._result.problems[:0], self._result.remarks = self._reader.notes, self._reader.remarks
         return self._result
-
-    def prepare_scans(self) -> None:
-        """Work out the comparisons that `scan` will want of the experiments that `run` went through in full."""
-        for experiment_id in self._whole_experiments:
-            with self._alone(f"Experiment {experiment_id}"):
-                experiment.verdicts(Reader(self._server), experiment_id)
 
     def _all_experiments(self) -> list[str]:
         live, own = self._server.experiment_ids(), self.store.own_ids()
@@ -104,7 +106,7 @@ class Sync:
             cause = redact(error) or type(error).__name__
             self._result.problems.append(f"{subject} cannot be synced: {cause}")
 
-    def _was_recorded(self, run: Row) -> bool:
+    def _was_recorded(self, run: Run) -> bool:
         """Most runs on a server may have nothing of ours. Each of those costs one request, once."""
         if run["expected_chunks"] is not None:
             return True
@@ -116,17 +118,21 @@ class Sync:
             self.store.update_runs([{"run_id": run["run_id"], "status": UNKNOWN}])
         return False
 
-    def _judge(self, run: Row) -> None:
-        before = run["verdict_key"]
-        verdict = verdict_of(self._reader, self._reader.filled(run))
-        if not (verdict.profile.streams or run["missing"]):
+    def _update(self, run: Run) -> None:
+        before, verdict = run["verdict_key"], self._judge.quick_verdict(run)
+        if not (verdict.profile.streams or run["missing"] or verdict.children):
             return
+        # Each checkpoint in MLflow costs a request. Where no finding links them, they are looked up once.
+        settled = run["whole"] and not verdict.findings and self._judge.is_kept(verdict)
+        if not (settled and any(row["uri"] for row in self.store.rows(SAVES, [run["run_id"]]))):
+            verdict = self._judge.verdict(run)
         if run["missing"] not in (None, NO_END):
             self._result.problems.append(f"Run {run['run_id']} ({run['run_name']}): {verdict.incomplete}")
         changed = run["verdict_key"] != before
-        self._result.statuses[verdict.status] += 1
-        self._result.changed += changed
-        if run["deleted"] or not verdict.profile.streams:
+        if not verdict.children:
+            self._result.statuses[verdict.status] += 1
+            self._result.changed += changed
+        if run["deleted"] or not (verdict.profile.streams or verdict.children):
             return
         try:
             self._write_back(verdict, changed)
@@ -134,24 +140,26 @@ class Sync:
             logger.debug("gradhealth: run %s cannot be written to", run["run_id"], exc_info=error)
 
     def _write_back(self, verdict: Verdict, changed: bool) -> None:
-        run, tags = verdict.run, verdict.tags()
-        columns = {"tagged_status": tags[STATUS_TAG], "tagged_finding": tags[FINDING_TAG]}
-        if any(run[name] != value for name, value in columns.items()):
+        run: Any = verdict.run
+        tags = self._judge.tags(verdict) if run["end_time"] else verdict.tags()
+        columns = {column: tags[tag] for tag, column in _TAGS.items() if tag in tags and run[column] != tags[tag]}
+        retagged = not columns.keys().isdisjoint(("tagged_status", "tagged_finding"))
+        if columns:
             if self._tags_know_more(verdict):
                 return
             self._server.set_tags(run["run_id"], tags)
             run.update(columns)
             self.store.update_runs([{"run_id": run["run_id"], **columns}])
-            self._result.tagged += 1
+            self._result.tagged += retagged
         # A trainer that died may have left the right tags, but it left no report.
-        elif run["whole"] or (not changed and publishing.is_published(self._reader, run["run_id"])):
+        if not retagged and (run["whole"] or (not changed and publishing.is_published(self._reader, run["run_id"]))):
             return
         publishing.publish(self._reader, verdict)
 
     def _tags_know_more(self, verdict: Verdict) -> bool:
         """A trainer sees rows that it has yet to upload, and may have written chunks that we had to refuse."""
         run = verdict.run
-        if run["whole"] or (tagged := run["tagged_status"]) is None:
+        if run["whole"] or verdict.children or (tagged := run["tagged_status"]) is None:
             return False
         if tagged in (WARNING, CRITICAL) and not (verdict.first and at_least(verdict.status, tagged)):
             return bool(run["missing"] or run["end_time"] is None)

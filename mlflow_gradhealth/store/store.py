@@ -10,7 +10,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from ..chunks import SCHEMAS, Tables, of_run
 from ..origins import Origin
-from ..records import STREAMS, Record, Row
+from ..records import STEPS, STREAMS, Record, Row
 from . import bulk
 from .locks import writing
 from .tables import CHUNKS, ORIGINS, RUNS, TABLES
@@ -90,7 +90,7 @@ class Store:
         with writing(self.engine) as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["run_id"], set_=changes), ordered)
 
-    def replace(self, run_id: str, rows: Mapping[Record, Sequence[Row]], **run_columns: Any) -> None:
+    def replace(self, run_id: str, rows: Mapping[Record, Sequence[Any]], **run_columns: Any) -> None:
         """Replace a run's rows of some kinds, and set columns of the run, in one transaction."""
         runs = TABLES[RUNS.name]
         with writing(self.engine, run_id) as connection:
@@ -131,6 +131,13 @@ class Store:
 
     def stream_keys(self, run_id: str) -> set[str]:
         return {row["stream"] for row in self.rows(STREAMS, [run_id])}
+
+    def last_time(self, run_id: str, stream: str) -> float | None:
+        """That of a stream's last step."""
+        steps = TABLES[STEPS.name]
+        query = sa.select(steps.c.time).filter_by(run_id=run_id, stream=stream).order_by(steps.c.step.desc()).limit(1)
+        with self.engine.connect() as connection:
+            return connection.scalar(query)
 
     def frame(
         self,

@@ -172,10 +172,21 @@ class Server:
             if not (token := page.token):
                 return
 
-    def metric_history(self, run_id: str, key: str) -> list[tuple[int, float]]:
+    def latest_runs(self, experiment_id: str, filter_string: str, count: int) -> list[Any]:
+        """Those that ended last, from one request."""
+        ended = " AND ".join(filter(None, ("attributes.status != 'RUNNING'", filter_string)))
+        with self.asking(f"There is no experiment {experiment_id!r}."):
+            page = self.client.search_runs(
+                [experiment_id], ended, max_results=count, order_by=["attributes.end_time DESC"]
+            )
+        self._artifact_uris.update((run.info.run_id, run.info.artifact_uri) for run in page)
+        return list(page)
+
+    def metric_history(self, run_id: str, key: str) -> list[tuple[float, int, float]]:
+        """Each point's time in seconds, step and value, in order of time."""
         with self.asking(f"There is no run {run_id!r}."):
             points = self.client.get_metric_history(run_id, key)
-        return [(point.step, point.value) for point in sorted(points, key=lambda p: (p.step, p.timestamp))]
+        return [(p.timestamp / 1000, p.step, p.value) for p in sorted(points, key=lambda p: (p.timestamp, p.step))]
 
     def model_versions(self) -> Iterator[Any]:
         token = None

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..analytics.findings import INFO
+from ..analytics.rows import Stream
 from ..analytics.verdict import Verdict
 from ..errors import OptionError
-from ..records import INPUT, Row
+from ..records import INPUT
 from ..store import Store
 from .figures import findings_of, run
 from .figures.extract import STATISTICS, Extract
@@ -36,20 +37,20 @@ class Resolution:
     histogram_steps: int = 80
 
 
-def stream_of(verdict: Verdict, key: str | None) -> Row:
+def stream_of(verdict: Verdict, key: str | None) -> Stream:
     """The stream with this key, else the one that the run is flagged for, else its longest."""
     profile = verdict.profile
     by_key = {stream["stream"]: stream for stream in profile.streams}
     if key is not None and key not in by_key:
         raise OptionError("The run has no such model or attempt. Open its page again without that choice.")
     key = key or (verdict.first["stream"] if verdict.first else None)
-    return by_key[key] if key else max(profile.latest_streams, key=lambda stream: stream["steps"])
+    return by_key[key] if key else max(profile.final_streams, key=lambda stream: stream["steps"])
 
 
 class Charts:
     """Of one stream of a run."""
 
-    def __init__(self, store: Store, verdict: Verdict, stream: Row, resolution: Resolution | None = None) -> None:
+    def __init__(self, store: Store, verdict: Verdict, stream: Stream, resolution: Resolution | None = None) -> None:
         self.stream, self._fine = stream, resolution or Resolution()
         self._extract = Extract(store, verdict.run["run_id"], stream["stream"])
         self._findings = findings_of(verdict, stream["stream"])

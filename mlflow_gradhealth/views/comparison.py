@@ -11,11 +11,12 @@ import pandas as pd
 from rich.console import Console
 
 from ..analytics import regression
-from ..analytics.contrast import Contrast
+from ..analytics.comparison import BaselineComparison
+from ..analytics.judge import Judge
 from ..analytics.reader import Reader
-from ..analytics.verdict import recorded, verdict_of
 from ..config import strings
-from ..errors import GradHealthError
+from ..criterion import Criterion
+from ..errors import GradHealthError, OptionError
 from . import console, figures
 
 LAYER_COLUMNS = [
@@ -45,26 +46,28 @@ class Comparison:
         params: The MLflow parameters, and the source commit, that differ from every baseline's.
     """
 
-    def __init__(self, reader: Reader, run_id: str, baseline: Collection[str] = ()) -> None:
-        self._reader = reader
-        self._verdict = verdict = verdict_of(reader, recorded(reader, run_id), list(baseline))
+    def __init__(self, judge: Judge, run_id: str, baseline: Collection[str], criterion: Criterion) -> None:
+        self._judge = judge
+        self._verdict = verdict = judge.verdict(judge.recorded(run_id), list(baseline), criterion)
+        if verdict.fits and not verdict.first and verdict.run["end_time"]:
+            criterion = verdict.criterion
+            if problem := criterion.problem or criterion.missing_from(run_id, verdict.run["metrics"]):
+                raise OptionError(problem)
         self.run_id, self.status = run_id, verdict.status
         self.baselines: list[str] = [run["run_id"] for run in verdict.baselines.runs]
         self.findings = verdict.frame()
         self.params = regression.differing_params(verdict.run, verdict.baselines.runs)
 
     @cached_property
-    def _contrasts(self) -> list[Contrast]:
-        verdict = self._verdict
-        runs = verdict.baselines.runs
-        return regression.contrasts(self._reader, verdict.run, verdict.profile, runs) if runs else []
+    def _comparisons(self) -> list[BaselineComparison]:
+        return self._judge.comparisons(self._verdict)
 
     @cached_property
     def layers(self) -> pd.DataFrame:
         """By layer: its initial scale and its typical gradient and update, beside the baselines'."""
         frames = [
-            contrast.layers.assign(**{name: contrast.training.stream[name] for name in ("model", "optimizer")})
-            for contrast in self._contrasts
+            comparison.layers.assign(**{name: comparison.history.stream[name] for name in ("model", "optimizer")})
+            for comparison in self._comparisons
         ]
         return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=LAYER_COLUMNS)
 
@@ -72,7 +75,7 @@ class Comparison:
         """A Plotly figure of the run against the band of its baselines."""
         if not self.baselines:
             raise GradHealthError(f"There is no baseline to draw: {self._verdict.baselines.reason}.")
-        return figures.comparison(self._contrasts, self._verdict)
+        return figures.comparison(self._comparisons, self._verdict)
 
     def _ratios(self) -> pd.DataFrame:
         """The layers that differ most, as multiples of the baselines'."""
@@ -100,7 +103,7 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         parts = [f"<p><b>{html.escape(console.status_line(self._verdict).plain)}</b></p>"]
-        for row in self._verdict.findings:
+        for row in self.findings.to_dict("records"):
             lines = [f"<b>{row['severity']} {html.escape(console.headline(row))}</b>", html.escape(row["message"])]
             lines.append(f"Try: {html.escape(row['advice'])}")
             for label, side in (("Last good", "last_good"), ("First bad", "first_bad")):
@@ -117,9 +120,25 @@ class Comparison:
         return "".join(parts)
 
 
-def compare(run_id: str, baseline: str | Collection[str] | None = None) -> Comparison:
-    """Compare a run with its baselines: those given, else those tagged, else the latest healthy runs before it."""
-    reader = Reader()
-    result = Comparison(reader, run_id, strings("baseline", baseline))
+def compare(
+    run_id: str,
+    baseline: str | Collection[str] | None = None,
+    *,
+    metric: str | None = None,
+    mode: str | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Compare a run with its baselines: those given, else those tagged, else the latest runs of the champion recipe.
+
+    Args:
+        run_id: The run.
+        baseline: Ids of the runs to compare it with.
+        metric: Key of the MLflow metric that says which run is better. By default the one given to `autolog()`, else
+            the experiment's tag `gradhealth.metric`, else a validation loss, else the training loss.
+        mode: `"min"` or `"max"`: whether less or more of the metric is better.
+        tolerance: By how much, in the metric's units, the run may be worse than its baselines.
+    """
+    given, criterion = strings("baseline", baseline), Criterion.checked(metric, mode, tolerance)
+    result = Comparison(Judge(reader := Reader()), run_id, given, criterion)
     reader.warn()
     return result

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -14,9 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..analytics.findings import HEALTHY, INFO, UNKNOWN
+from ..analytics.judge import NOT_COMPARED
 from ..analytics.verdict import Verdict
 from ..analytics.wording import count
-from ..records import Row
 
 STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "healthy": "green", "unknown": "magenta"}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -52,12 +52,12 @@ def plain(value: object, style: str = "") -> Text:
     return Text(_CONTROL.sub("\ufffd", str(value)), style)
 
 
-def headline(finding: Row) -> str:
+def headline(finding: Mapping[str, Any]) -> str:
     where = f", first in {finding['layer']}" if finding["layer"] else ""
     return f"{finding['rule']}  from step {finding['step']}{where}"
 
 
-def show_finding(out: Console, finding: Row, *, links: bool = True, several_models: bool = False) -> None:
+def show_finding(out: Console, finding: Mapping[str, Any], *, links: bool = True, several_models: bool = False) -> None:
     severity = finding["severity"]
     model = f"  ({' / '.join(filter(None, (finding['model'], finding['optimizer'])))})" if several_models else ""
     head = Text.assemble("gradhealth  ", (severity, STYLES[severity]), "  ", plain(headline(finding) + model, "bold"))
@@ -73,7 +73,7 @@ def _paragraph(out: Console, text: str, style: str = "") -> None:
         out.print(plain(f"  {line}", style), soft_wrap=True)
 
 
-def _checkpoints(out: Console, finding: Row) -> None:
+def _checkpoints(out: Console, finding: Mapping[str, Any]) -> None:
     for label, side in (("last good", "last_good"), ("first bad", "first_bad")):
         if uri := finding[f"{side}_checkpoint"]:
             out.print(Text.assemble((f"  {label}  ", "dim"), plain(uri)), soft_wrap=True)
@@ -81,18 +81,18 @@ def _checkpoints(out: Console, finding: Row) -> None:
                 out.print(plain(f"             {url}", "dim"), soft_wrap=True)
 
 
-def announce(finding: Row, several_models: bool) -> None:
+def announce(finding: Mapping[str, Any], several_models: bool) -> None:
     with contextlib.suppress(OSError, ValueError):  # the stream may have been closed meanwhile
         show_finding(terminal(stderr=True), finding, several_models=several_models)
 
 
 def status_line(verdict: Verdict) -> Text:
     run, steps, status = verdict.run, verdict.profile.steps, verdict.status
-    facts = [count(steps, "step")]
-    if status == UNKNOWN and (steps or not verdict.incomplete):
+    facts = [count(len(verdict.children), "child run") if verdict.children else count(steps, "step")]
+    if status == UNKNOWN and not verdict.children and (steps or not verdict.incomplete):
         facts.append("no fault found in those" if verdict.incomplete else "too little was recorded to say")
     if verdict.first:
-        model = f" in {verdict.first['model']}" if len(verdict.profile.latest_streams) > 1 else ""
+        model = f" in {verdict.first['model']}" if len(verdict.profile.final_streams) > 1 else ""
         facts.append(f"likeliest cause: {verdict.first['rule']}{model}")
     if verdict.baselines.runs:
         facts.append(f"compared with {count(len(verdict.baselines.runs), 'baseline run')}")
@@ -106,9 +106,11 @@ def summary(verdict: Verdict, announced: Sequence[bool]) -> None:
     out.print(status_line(verdict), soft_wrap=True)
     if verdict.incomplete:
         _paragraph(out, verdict.incomplete)
+    for note in (note for note in verdict.notes if note.startswith(NOT_COMPARED)):
+        _paragraph(out, note, "dim")
     if verdict.status in (HEALTHY, UNKNOWN):
         return
-    several = len(verdict.profile.latest_streams) > 1
+    several = len(verdict.profile.final_streams) > 1
     for finding, told in zip(verdict.findings, announced, strict=True):
         if finding["severity"] == INFO:
             continue
@@ -119,6 +121,13 @@ def summary(verdict: Verdict, announced: Sequence[bool]) -> None:
     out.print(plain(f"  In full: gradhealth diagnose {verdict.run['run_id']}", "dim"), soft_wrap=True)
 
 
+def parent_summary(run_id: str, status: str, tally: str) -> None:
+    out = terminal(stderr=True)
+    out.print(
+        Text.assemble("gradhealth  ", (status, STYLES[status]), "  ", plain(f"run {run_id}. {tally}")), soft_wrap=True
+    )
+
+
 def baselines_line(verdict: Verdict) -> str:
     choice = verdict.baselines
     names = ", ".join(f"{run['run_name']} ({run['run_id'][:8]})" for run in choice.runs)
@@ -127,7 +136,7 @@ def baselines_line(verdict: Verdict) -> str:
 
 def show_verdict(out: Console, verdict: Verdict) -> None:
     out.print(status_line(verdict), soft_wrap=True)
-    several, linked = len(verdict.profile.latest_streams) > 1, []
+    several, linked = len(verdict.profile.final_streams) > 1, []
     for finding in verdict.findings:
         out.print()
         pair = (finding["last_good_checkpoint"], finding["first_bad_checkpoint"])
@@ -185,3 +194,16 @@ def show_scan(out: Console, runs: pd.DataFrame) -> None:
             if len(rows):
                 values = ", ".join(dict.fromkeys(f"{rate:.3g}" for rate in sorted(rows["peak_lr"])))
                 out.print(plain(f"{label} runs had peak learning rates of {values}."))
+        out.print(plain("`gradhealth sweep` ranks the recipes, and says which learning rate to use.", "dim"))
+
+
+def show_sweep(out: Console, recipes: pd.DataFrame) -> None:
+    best = recipes.iloc[0]
+    shown = recipes[["recipe", "runs", "mean", "spread", "gap", "reason"]]
+    out.print(table(shown.rename(columns={"mean": f"mean {best['metric']}", "reason": "likely reason"})))
+    out.print()
+    for note in recipes.attrs["notes"]:
+        _paragraph(out, note)
+    _paragraph(out, f"Its best run is {best['best_run_name']} ({best['best_run_id']}).")
+    if best["checkpoint"]:
+        out.print(Text.assemble(("  checkpoint  ", "dim"), plain(best["checkpoint"])), soft_wrap=True)

@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 from dataclasses import replace
+from typing import Any
 
 from markupsafe import Markup
 
@@ -59,7 +60,7 @@ def summary(reader: Reader, verdict: Verdict) -> bytes:
 
 
 def _bounded(verdict: Verdict) -> Verdict:
-    findings = [
+    findings: list[Any] = [
         {name: value[:_LONGEST_TEXT] if isinstance(value, str) else value for name, value in finding.items()}
         for finding in verdict.findings[:_MOST_FINDINGS]
     ]

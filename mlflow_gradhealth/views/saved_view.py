@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ..analytics.description import FINDING_TAG, STATUS_TAG
+from ..analytics.rows import Run
 from ..records import Row
 from ..tracking.server import Server
 
@@ -21,7 +22,7 @@ _BY_LAYER = (("layer_grad_norm", "Gradient norm by layer"), ("activation_std", "
 _MOST_LAYERS = 12
 
 
-def write_once(server: Server, run: Row) -> None:
+def write_once(server: Server, run: Run) -> None:
     experiment_id = run["experiment_id"]
     if {TAG, WRITTEN_TAG} & set(server.experiment_by_id(experiment_id).tags):
         return

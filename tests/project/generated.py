@@ -10,10 +10,9 @@ WHEN = {True: "At the first detail step, and when it changes", False: "At every 
 
 
 def rules():
-    for rule in sorted(RULES.values(), key=lambda rule: (rule.compares, rule.rank)):
-        yield f"## `{rule.name}`\n\n{rule.doc}\n"
-        if rule.explains:
-            yield f"Stands in for: {', '.join(f'`{name}`' for name in sorted(rule.explains))}.\n"
+    for rule in sorted(RULES.values(), key=lambda rule: (rule.compares, rule.stage, rule.evidence, rule.name)):
+        evidence = rule.evidence.name.lower().replace("_", " ")
+        yield f"## `{rule.name}`\n\nStage: {rule.stage.name.lower()}. Evidence: {evidence}.\n\n{rule.doc}\n"
 
 
 def statistics():

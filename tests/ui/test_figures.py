@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import mlflow_gradhealth
+from mlflow_gradhealth.analytics.judge import Judge
 from mlflow_gradhealth.analytics.reader import Reader
-from mlflow_gradhealth.analytics.verdict import verdict_of
 from mlflow_gradhealth.errors import GradHealthError
 from mlflow_gradhealth.views import publishing, rendering, report
 from mlflow_gradhealth.views.addresses import Addresses
@@ -28,7 +28,7 @@ from tests.ui import synthetic, trainings
 
 def judged(run_id):
     reader = Reader()
-    return reader, verdict_of(reader, reader.run(run_id))
+    return reader, Judge(reader).verdict(reader.run(run_id))
 
 
 def charts_of(run_id, stream=0):

@@ -1,4 +1,4 @@
-"""Pure functions from a record to findings, and the order in which findings are told."""
+"""Pure functions from a record to findings."""
 
 import importlib
 import pkgutil
@@ -9,52 +9,50 @@ import numpy as np
 
 from ...config import matches
 from ...errors import report_fault
-from ..findings import INFO, TOGETHER, Finding
-from ..training import Training
+from ..findings import Finding
+from ..history import History
 from .registry import RULES, Rule
 
-__all__ = ["RULES", "apply", "judge", "ordered"]
+__all__ = ["RULES", "apply", "judge", "not_silenced"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f".{_module.name}", __name__)
 
 
-def judge(training: Training, ignore: Collection[str] = ()) -> list[Finding]:
+def judge(history: History, ignore: Collection[str] = ()) -> list[Finding]:
+    """What the rules that need no baseline find, in no order."""
     # After a NaN everything is NaN, which would only mislead the other rules.
-    sound = training if training.broke_at is None else training.until(training.broke_at)
+    sound = history if history.broke_at is None else history.until(history.broke_at)
     found = [
         finding
         for rule in RULES.values()
         if not rule.compares
-        for finding in apply(rule, training if rule.name == "non-finite" else sound)
+        for finding in apply(rule, history if rule.name == "non-finite" else sound, history.failed_rules)
     ]
-    return ordered(found, ignore)
+    return not_silenced(found, ignore)
 
 
-def apply(rule: Rule, subject: object) -> list[Finding]:
+def apply(rule: Rule, subject: object, failed: list[str]) -> list[Finding]:
+    """A rule that fails is added to `failed`."""
     try:
         with np.errstate(all="ignore"):
-            return [replace(f, rule=rule.name, step=int(f.step), harm=f.harm or rule.harm) for f in rule.check(subject)]
+            return [_completed(finding, rule) for finding in rule.check(subject)]
     except Exception as error:  # one rule's fault must not hide the findings of the others
         report_fault(f"the rule {rule.name}", error)
-        if isinstance(subject, Training):
-            subject.failed_rules.append(rule.name)
+        failed.append(rule.name)
         return []
 
 
-def ordered(findings: Iterable[Finding], ignore: Collection[str]) -> list[Finding]:
-    """The likeliest root cause first, without its mere symptoms and without what the user silenced."""
-    kept: list[Finding] = []
-    for finding in sorted(findings, key=lambda finding: RULES[finding.rule].rank):
-        causes = [cause for cause in kept if cause.severity != INFO and cause.step <= finding.step + TOGETHER]
-        if not any(finding.rule in RULES[cause.rule].explains for cause in causes):
-            kept.append(finding)
-    kept = [finding for finding in kept if not _ignored(finding, ignore)]
-    start = min((finding.step for finding in kept if finding.severity != INFO), default=0)
-    return sorted(kept, key=lambda finding: (finding.severity == INFO, finding.step > start + TOGETHER))
+def _completed(finding: Finding, rule: Rule) -> Finding:
+    defaults = {name: getattr(finding, name) or getattr(rule, name) for name in ("stage", "evidence", "harm")}
+    return replace(finding, rule=rule.name, step=int(finding.step), **defaults)
 
 
-def _ignored(finding: Finding, ignore: Collection[str]) -> bool:
+def not_silenced(findings: Iterable[Finding], ignore: Collection[str]) -> list[Finding]:
+    return [finding for finding in findings if not _silenced(finding, ignore)]
+
+
+def _silenced(finding: Finding, ignore: Collection[str]) -> bool:
     patterns = [pattern or "*" for rule, _, pattern in (e.partition(":") for e in ignore) if rule == finding.rule]
     layers = finding.layers or [finding.layer or ""]
     return all(matches(layer, patterns) or matches(layer.partition(":")[0], patterns) for layer in layers)

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from ...records import INPUT, Event, Nonlinearity, Role
-from .. import signs, wording
-from ..findings import WARNING, Finding
-from ..training import Training
+from .. import features, wording
+from ..findings import WARNING, Finding, Stage
+from ..history import History
 from .registry import rule
 
 _NARROW = 1 / 16  # share of its inputs that a max or top-k picks. Pooling over 2x2 or 3x3 picks more.
@@ -17,21 +17,21 @@ _IDLE, _IDLE_AT_FIRST = 0.6, 0.5  # where a narrow selection is seen after it
 _NEARLY_ALL = 0.9  # where none is
 
 
-@rule("gradient-bottleneck", rank=60, explains="vanishing-gradient lr-too-low dead-units")
-def gradient_bottleneck(t: Training) -> Iterator[Finding]:
+@rule("gradient-bottleneck", Stage.GRAPH)
+def gradient_bottleneck(h: History) -> Iterator[Finding]:
     """Nearly all of a wide layer's units get no gradient on each step, because of what follows it.
 
     The usual cause is a max over the channels where one over positions was meant. Ordinary pooling, dead units, a
     router among experts and an output layer of which few entries are used do not count.
     """
-    dense = t.matrices_where("role", Role.DENSE, Role.CONV)
-    idle = t.parameter("grad_zero_units")[dense].where(t.parameter("grad_norm")[dense] > 0)
-    typical = signs.median(idle)
-    if not (found := _choked(t, typical, signs.median(idle.iloc[:3]))):
+    dense = h.matrices_where("role", Role.DENSE, Role.CONV)
+    idle = h.parameter("grad_zero_units")[dense].where(h.parameter("grad_norm")[dense] > 0)
+    typical = features.median(idle)
+    if not (found := _choked(h, typical, features.median(idle.iloc[:3]))):
         return
     name, event = next(iter(found.items()))
-    layers, size = t.layers_of(list(found)), t.weights.at[name, "size"]
-    alive = round(size * (1 - t.parameter("grad_zero_fraction")[name].loc[idle[name].first_valid_index()]))
+    layers, size = h.layers_of(list(found)), h.weights.at[name, "size"]
+    alive = round(size * (1 - h.parameter("grad_zero_fraction")[name].loc[idle[name].first_valid_index()]))
     cause = f"The {event.operation} after it passes" if event else "What follows it, such as a max or a slice, passes"
     yield Finding(
         WARNING,
@@ -41,16 +41,17 @@ def gradient_bottleneck(t: Training) -> Iterator[Finding]:
         f"{alive:,} of the {size:,} entries for {name} are non-zero. {cause} the gradient to the few units it picks.",
         "check the axis. Pool over positions or time and keep the channels, or take the mean.",
         layers,
+        reach=h.running_layers[: h.running_layers.index(layers[-1]) + 2] if layers[-1] in h.running_layers else layers,
     )
 
 
-def _choked(t: Training, typical: pd.Series, at_first: pd.Series) -> dict[str, Any]:
+def _choked(h: History, typical: pd.Series, at_first: pd.Series) -> dict[str, Any]:
     """The matrices whose idle units are due to what follows them, each with the selection, if that was seen."""
-    selections = {event.layer: event for event in t.events_of(Event.SELECTION) if (event.value or 0) <= _NARROW}
-    dead = t.activation("dead_fraction")[signs.curved(t, Nonlinearity.RELU)].max()
+    selections = {event.layer: event for event in h.events_of(Event.SELECTION) if (event.value or 0) <= _NARROW}
+    dead = h.activation("dead_fraction")[features.ending_in(h, Nonlinearity.RELU)].max()
     found = {}
     for name in typical.index[(typical >= _IDLE) & (at_first >= _IDLE_AT_FIRST)]:
-        block, hidden = _block(t, t.layer_of(name))
+        block, hidden = _block(h, h.layer_of(name))
         event = next((selections[layer] for layer in block if layer in selections), None)
         switched_off = dead.reindex(block).max() > 0.5 * typical[name]
         nearly_all = typical[name] >= _NEARLY_ALL and at_first[name] >= _NEARLY_ALL
@@ -59,9 +60,9 @@ def _choked(t: Training, typical: pd.Series, at_first: pd.Series) -> dict[str, A
     return found
 
 
-def _block(t: Training, layer: str) -> tuple[list[str], bool]:
+def _block(h: History, layer: str) -> tuple[list[str], bool]:
     """The layer and those after it, short of the next that has weights; and whether there is such a next one."""
-    order, weighted = list(t.layers.index.drop(INPUT, errors="ignore")), set(t.weights["layer"])
+    order, weighted = list(h.layers.index.drop(INPUT, errors="ignore")), set(h.weights["layer"])
     onward = order[order.index(layer) + 1 :] if layer in order else []
     until = next((place for place, other in enumerate(onward) if other in weighted), None)
     return [layer, *onward[:until]], until is not None

@@ -7,14 +7,12 @@ import numpy as np
 import pandas as pd
 
 from ...records import Nonlinearity
-from .. import signs, wording
-from ..findings import CRITICAL, WARNING, Finding, Harm
-from ..training import Training
+from .. import features, wording
+from ..findings import CRITICAL, WARNING, Finding, Harm, Stage
+from ..history import History
 from ..wording import num
 from .registry import rule
 
-_SYMPTOMS = "vanishing-gradient zero-gradient dead-units saturated-units lr-too-low gradient-bottleneck"
-OF_EXCESS = f"{_SYMPTOMS} lr-too-high exploding-gradient gradient-spike weight-collapse"  # of too large a signal
 _USUAL_GAIN = 1.5  # He's initialisation has 1.41
 _LARGE_GAIN, _HUGE_GAIN = 1.15 * _USUAL_GAIN, 3.5
 _SMALL_GAIN = 0.33  # PyTorch's default has 0.58
@@ -23,47 +21,47 @@ _FADED = 0.005  # share of the input's variation that reaches the output
 _COPIES = 1e-3  # a spread of the units against their size, below which they are copies of each other
 
 
-def _gains(t: Training) -> pd.Series:
-    """By matrix: the factor by which its first weights scale a signal."""
-    rows = t.initial[t.initial["matrix"] & t.initial["ran"].ne(0)]
+def _gains(h: History) -> pd.Series:
+    """By matrix: the factor by which its first weights scale a signal. Constant ones have another fault."""
+    rows = h.initial[h.initial["matrix"] & h.initial["ran"].ne(0) & h.initial["weight_std"].ne(0)]
     return (np.hypot(rows["weight_std"], rows["weight_mean"]) * np.sqrt(rows["fan_in"].astype(float))).dropna()
 
 
-@rule("init-symmetric", rank=35, explains=f"{OF_EXCESS} init-too-small init-too-large", harm=Harm.WEIGHTS)
-def init_symmetric(t: Training) -> Iterator[Finding]:
+@rule("init-symmetric", Stage.INITIALISATION, harm=Harm.WEIGHTS)
+def init_symmetric(h: History) -> Iterator[Finding]:
     """Weights start at zero or at one constant, and stay stuck: they get no gradient, or all units get the same.
 
     A factor, a residual scale or a linear model that starts at zero and then moves is no fault.
     """
-    rows = t.initial[t.initial["trained"] & (t.initial["grad_state"] != "none")]
-    rows = rows[rows["matrix"]] if len(t.matrices) else rows
+    rows = h.initial[h.initial["trained"] & (h.initial["grad_state"] != "none")]
+    rows = rows[rows["matrix"]] if len(h.matrices) else rows
     names = rows.index[(rows["weight_std"] == 0) | (rows["weight_norm"] == 0)]
-    grads = t.parameter("grad_norm")
-    if names.empty or grads.empty or t.resumed or t.start_loss == 0:
+    grads = h.parameter("grad_norm")
+    if names.empty or grads.empty or h.resumed or h.start_loss == 0:
         return
     # With no gradient in any matrix, no later step can differ.
     frozen = (grads[rows.index] == 0).all().all() and (len(names) > 1 or len(rows) == 1)
-    stuck, effect = (names, _all_zero(t, names)) if frozen else _stuck(t, rows, names)
+    stuck, effect = (names, _all_zero(h, names)) if frozen else _stuck(h, rows, names)
     if stuck.empty:
         return
-    layers, value = t.layers_of(stuck), rows.at[stuck[0], "weight_mean"]
+    layers, value = h.layers_of(stuck), rows.at[stuck[0], "weight_mean"]
     yield Finding(
         CRITICAL if frozen else WARNING,
         layers[0],
-        t.first_step,
+        h.first_step,
         f"Every weight of {wording.layers(layers)} starts at {num(value)}. {effect}",
         "draw them at random, as the framework does by default. Of two factors, only one may start at zero.",
         layers,
     )
 
 
-def _stuck(t: Training, rows: pd.DataFrame, names: pd.Index) -> tuple[pd.Index, str]:
+def _stuck(h: History, rows: pd.DataFrame, names: pd.Index) -> tuple[pd.Index, str]:
     """Of the weights `rows`, those `names` start at a constant. Gives the ones that stay so, and a sentence."""
-    steps = t.parameter("grad_norm").index
-    moving = steps[~(t.taken["lr"].reindex(steps) == 0)][:12]
-    spread, size = t.parameter("weight_unit_spread").loc[moving, names], t.parameter("weight_norm").loc[moving, names]
+    steps = h.parameter("grad_norm").index
+    moving = steps[~(h.taken["lr"].reindex(steps) == 0)][:12]
+    spread, size = h.parameter("weight_unit_spread").loc[moving, names], h.parameter("weight_norm").loc[moving, names]
     alike, blank = (spread < _COPIES).all() & (size > 0).any(), (size == 0).all()
-    if len(moving) < signs.steps_to_wake(t):
+    if len(moving) < features.steps_to_wake(h):
         return names[:0], ""
     stuck = names[(alike | blank).to_numpy()]
     if alike.any():
@@ -71,86 +69,86 @@ def _stuck(t: Training, rows: pd.DataFrame, names: pd.Index) -> tuple[pd.Index, 
     if blank.any():
         # Zero-initialised layers wake one after another, from the loss back.
         waking = len(moving) < len(names) + 2 and not blank.all()
-        matters = len(stuck) >= len(rows) / 2 or signs.struggling(t, below=0.5)
-        return stuck if matters and not waking else names[:0], _all_zero(t, stuck)
+        matters = len(stuck) >= len(rows) / 2 or features.struggling(h, below=0.5)
+        return stuck if matters and not waking else names[:0], _all_zero(h, stuck)
     # Dropout or a cell's gates make the units differ a little, which does not make up for it.
     constants = names[rows.loc[names, "weight_norm"] > 0]
-    lagging = len(constants) > max(1, len(rows) / 2) and signs.struggling(t, below=0.5)
-    effect = f"Their units begin as copies of each other, and are slow to differ.{wording.loss_course(t)}"
+    lagging = len(constants) > max(1, len(rows) / 2) and features.struggling(h, below=0.5)
+    effect = f"Their units begin as copies of each other, and are slow to differ.{wording.loss_course(h)}"
     return constants if lagging else names[:0], effect
 
 
-def _all_zero(t: Training, names: pd.Index) -> str:
-    entries = t.weights.loc[names, "size"].sum()
+def _all_zero(h: History, names: pd.Index) -> str:
+    entries = h.weights.loc[names, "size"].sum()
     return f"Each gradient is a product with other zeros: 0 of its {entries:,} entries are non-zero."
 
 
-@rule("init-too-large", rank=70, explains=OF_EXCESS, harm=Harm.WEIGHTS)
-def init_too_large(t: Training) -> Iterator[Finding]:
+@rule("init-too-large", Stage.INITIALISATION, harm=Harm.WEIGHTS)
+def init_too_large(h: History) -> Iterator[Finding]:
     """The initial weights are too large for their fan-in, and the activations bear it out: they grow or saturate.
 
     Pretrained weights are not judged by their scale.
     """
-    gain = _gains(t)
-    large = gain[(gain > _LARGE_GAIN) & signs.fresh(t).reindex(gain.index)]
-    pretrained = t.resumed or signs.fresh(t).mean() < 0.7
+    gain = _gains(h)
+    large = gain[(gain > _LARGE_GAIN) & features.fresh(h).reindex(gain.index)]
+    pretrained = h.resumed or features.fresh(h).mean() < 0.7
     if large.empty or pretrained or np.log(large / _USUAL_GAIN).sum() < math.log(_EXCESS):
         return
     mostly_huge = large.median() > _HUGE_GAIN and len(large) >= len(gain) / 2
-    if (effect := _borne_out(t, mostly_huge)) is not None:
-        yield _badly_scaled(t, large.index, large.idxmax(), "large", 2, effect)
+    if (effect := _borne_out(h, mostly_huge)) is not None:
+        yield _badly_scaled(h, large.index, large.idxmax(), "large", 2, effect)
 
 
-def _borne_out(t: Training, mostly_huge: bool) -> str | None:
+def _borne_out(h: History, mostly_huge: bool) -> str | None:
     """A sentence on what large weights do to the activations or the loss, if they do anything."""
-    flat, sizes = signs.flat_at_first(t), t.first_pass["rms"].dropna()
+    flat, sizes = features.flat_at_first(h), h.first_pass["rms"].dropna()
     if flat.max() > 0.3:
         return f"At the first step {wording.share(flat.max())} of the outputs of {flat.idxmax()} are saturated."
-    guess = signs.chance(t) if t.output else 2.0
-    worse_than_guessing = not t.start_loss < max(2.5 * guess, 4)
+    guess = features.chance(h) if h.output else 2.0
+    worse_than_guessing = not h.start_loss < max(2.5 * guess, 4)
     if worse_than_guessing and len(sizes) > 1 and sizes.max() > max(5, 5 * sizes.iloc[0]):
         return (
             f"The activations grow layer by layer, from {num(sizes.iloc[0])} at {sizes.index[0]} to "
-            f"{num(sizes.max())} at {sizes.idxmax()}, and the first loss is {num(t.taken['loss'].iloc[:1].max())}."
+            f"{num(sizes.max())} at {sizes.idxmax()}, and the first loss is {num(h.taken['loss'].iloc[:1].max())}."
         )
-    if mostly_huge and signs.struggling(t, below=0.9 if sizes.max() > 4 else 0.5):
-        return wording.loss_course(t).strip()
+    if mostly_huge and features.struggling(h, below=0.9 if sizes.max() > 4 else 0.5):
+        return wording.loss_course(h).strip()
     # With no activations to go by, it takes a first loss that no guess has.
-    return f"The first loss is {num(t.start_loss)}." if len(sizes) < 2 and t.start_loss > 50 else None
+    return f"The first loss is {num(h.start_loss)}." if len(sizes) < 2 and h.start_loss > 50 else None
 
 
-@rule("init-too-small", rank=80, explains=f"{_SYMPTOMS} weight-collapse lr-too-high", harm=Harm.WEIGHTS)
-def init_too_small(t: Training) -> Iterator[Finding]:
+@rule("init-too-small", Stage.INITIALISATION, harm=Harm.WEIGHTS)
+def init_too_small(h: History) -> Iterator[Finding]:
     """The initial weights are too small for their fan-in: the signal fades on its way, and learning does not start.
 
     Small weights are no fault behind norm layers or residual connections, or where the optimizer soon grows them.
     """
-    gain = _gains(t)
+    gain = _gains(h)
     small = gain[(gain < _SMALL_GAIN) & (gain > 0)]
-    if len(small) < 2 or len(small) < len(gain) / 2 or t.resumed or not t.lasted(signs.PATIENCE):
+    if len(small) < 2 or len(small) < len(gain) / 2 or h.resumed or not h.lasted(features.PATIENCE):
         return
-    rows = t.first_pass[t.first_pass["curve"] != Nonlinearity.SOFTMAX]
+    rows = h.first_pass[h.first_pass["curve"] != Nonlinearity.SOFTMAX]
     signal = rows["unit_range"][rows["samples"] > 1] if (rows["samples"] > 1).any() else rows["std"]
     fade = signal.iloc[-1] / signal.iloc[0] if len(signal) > 1 else np.exp(np.log(small).sum())
-    if not (fade < _FADED and _slow_to_start(t)):
+    if not (fade < _FADED and _slow_to_start(h)):
         return
-    effect = f"Only {num(fade)} of the input's variation reaches the output.{wording.loss_course(t)}"
-    yield _badly_scaled(t, small.index, small.idxmin(), "small", 1, effect)
+    effect = f"Only {num(fade)} of the input's variation reaches the output.{wording.loss_course(h)}"
+    yield _badly_scaled(h, small.index, small.idxmin(), "small", 1, effect)
 
 
-def _slow_to_start(t: Training) -> bool:
+def _slow_to_start(h: History) -> bool:
     """A late escape still wastes the run."""
-    first_half = t.until(t.first_step + min(t.length // 2, 500))
-    return signs.struggling(t, below=0.5) or signs.struggling(first_half, below=0.05)
+    first_half = h.until(h.first_step + min(h.length // 2, 500))
+    return features.struggling(h, below=0.5) or features.struggling(first_half, below=0.05)
 
 
-def _badly_scaled(t: Training, names: pd.Index, worst: str, how: str, variance: int, effect: str) -> Finding:
+def _badly_scaled(h: History, names: pd.Index, worst: str, how: str, variance: int, effect: str) -> Finding:
     """`variance` is the advised one, times the fan-in."""
-    layers, row = t.layers_of(names), t.initial.loc[worst]
+    layers, row = h.layers_of(names), h.initial.loc[worst]
     return Finding(
         WARNING,
         layers[0],
-        t.first_step,
+        h.first_step,
         f"The weights of {wording.layers(layers)} start too {how}: {worst} has a standard deviation of "
         f"{num(row['weight_std'])}, where its fan-in of {row['fan_in']:,.0f} calls for about "
         f"{num(math.sqrt(variance / row['fan_in']))}. {effect}",

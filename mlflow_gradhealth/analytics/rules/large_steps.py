@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from .. import signs, wording
-from ..findings import CRITICAL, TOGETHER, WARNING, Finding
-from ..training import Training
+from .. import features, wording
+from ..findings import CRITICAL, TOGETHER, WARNING, Evidence, Finding, Stage
+from ..history import History
 from ..wording import num
 from .registry import rule
 
@@ -20,117 +20,121 @@ _DIVERGED = 30  # times the first loss
 _START = 10  # steps within which an onset counts as the first step
 
 
-@rule("lr-too-high", rank=120, explains="zero-gradient vanishing-gradient lr-too-low gradient-bottleneck")
-def lr_too_high(t: Training) -> Iterator[Finding]:
+@rule("lr-too-high", Stage.OPTIMIZER, Evidence.BY_EXCLUSION)
+def lr_too_high(h: History) -> Iterator[Finding]:
     """The updates are large against the weights, and the loss diverges, falls back or never gets down.
 
     A NaN, dead units or saturated units that follow are told after it.
     """
-    if (largest := _largest_updates(t)).empty:
+    if (largest := _largest_updates(h)).empty:
         return
-    raised, (wrecked_at, wreckage) = signs.raised_at(t), _wrecked(t)
-    if (onset := _harmed_at(t, largest, raised, wrecked_at)) is None:
+    raised, (wrecked_at, wreckage) = features.raised_at(h), _wrecked(h)
+    if (onset := _harmed_at(h, largest, raised, wrecked_at)) is None:
         return
     if raised is not None and raised <= onset + TOGETHER:
         onset = raised
-    if onset <= t.first_step + _START:
-        onset = t.first_step
-    rates = t.finite("lr")
+    if onset <= h.first_step + _START:
+        onset = h.first_step
+    rates = h.finite("lr")
     if onset == raised:
         cause = f"The learning rate rose from {num(rates.loc[: onset - 1].iloc[-1])} to {num(rates[onset])}, and a"
         advice = f"restore the earlier rate{wording.RESUME}"
     else:
         cause = f"At a learning rate of {num(rates.loc[onset : onset + TOGETHER].max())}, a" if len(rates) else "A"
         advice = "lower the learning rate tenfold, or warm it up. Updates of 0.1% to 1% are usual."
-    layer, size = _most_moved(t, largest, onset)
-    before = t.start_loss if onset == t.first_step else signs.loss_before(t, onset)
-    effect = f" The loss went from {num(before)} to {num(_last_loss(t))}." if len(t.loss) > 1 else ""
+    layer, size = _most_moved(h, largest, onset)
+    before = h.start_loss if onset == h.first_step else features.loss_before(h, onset)
+    effect = f" The loss went from {num(before)} to {num(_last_loss(h))}." if len(h.loss) > 1 else ""
     amount = f"{wording.share(size)} of" if size < 2 else wording.times(size)
     yield Finding(
-        CRITICAL if t.broke or _diverged(t) or _flattened(t) or signs.deaf(t) else WARNING,
+        CRITICAL if h.broke or _diverged(h) or _flattened(h) or features.constant_output(h) else WARNING,
         layer,
         onset,
         f"{cause} step changes the weights of {layer} by {amount} their size.{effect}{wreckage}",
         advice,
-        t.layers_of(t.trained),
+        h.layers_of(h.trained),
     )
 
 
-def _harmed_at(t: Training, largest: pd.Series, raised: int | None, wrecked_at: int | None) -> int | None:
+def _harmed_at(h: History, largest: pd.Series, raised: int | None, wrecked_at: int | None) -> int | None:
     """The onset of the first kind of harm that the updates are large enough to explain."""
-    typical, loss, scale = signs.updates(t), t.loss, abs(t.start_loss)
-    level = signs.smooth(loss, int(np.clip(len(loss) // 20, 1, 25)))
-    best = level.cummin().clip(upper=t.start_loss)
-    if _diverged(t) and largest.max() > _DIVERGING:
-        return signs.since(loss > 2 * best.clip(lower=0.1 * scale)) - 1
-    if t.broke and typical.max() > _OVERWRITING and np.isfinite(typical).all():
+    typical, scale = features.updates(h), abs(h.start_loss)
+    loss = h.loss if features.loss_is_progress(h) else h.loss[:0]
+    level = features.smooth(loss, int(np.clip(len(loss) // 20, 1, 25)))
+    best = level.cummin().clip(upper=h.start_loss)
+    if _diverged(h) and largest.max() > _DIVERGING:
+        return features.since(loss > 2 * best.clip(lower=0.1 * scale)) - 1
+    if h.broke and typical.max() > _OVERWRITING and np.isfinite(typical).all():
         return int(typical.index[typical > _OVERWRITING][0])
-    if _fell_back(t, best.min()) and (raised is not None or largest.loc[level.idxmin() :].max() > _FALLING_BACK):
-        return signs.since(level > 2 * best) - 1
-    if raised is not None and _never_recovered(t, raised) and largest.loc[raised:].max() > _AFTER_A_RAISE:
+    if _fell_back(h, best.min()) and (raised is not None or largest.loc[level.idxmin() :].max() > _FALLING_BACK):
+        return features.since(level > 2 * best) - 1
+    if raised is not None and _never_recovered(h, raised) and largest.loc[raised:].max() > _AFTER_A_RAISE:
         return raised
     wrecked = wrecked_at is not None and largest.loc[:wrecked_at].max() > _WRECKING
-    if wrecked and (_flattened(t) or signs.struggling(t, below=0.8)):
+    if wrecked and (_flattened(h) or features.struggling(h, below=0.8)):
         return int(largest.index[largest > _WRECKING][0])
-    upset_at_once = loss.iloc[:30].max() > 3 * scale > 0 and largest.iloc[:_START].max() > _OVERWRITING
-    if upset_at_once and signs.struggling(t, below=0.7):
-        return t.first_step
-    if signs.struggling(t) and (typical.max() > _ONCE or typical.median() > _STEADILY) and len(t.matrices):
+    leaps_at_once = loss.iloc[:30].max() > 3 * scale > 0 and largest.iloc[:_START].max() > _OVERWRITING
+    if leaps_at_once and features.struggling(h, below=0.7):
+        return h.first_step
+    if features.struggling(h) and (typical.max() > _ONCE or typical.median() > _STEADILY) and len(h.matrices):
         return int(typical.index[typical > _STEADILY][0])
     return None
 
 
-def _largest_updates(t: Training) -> pd.Series:
+def _largest_updates(h: History) -> pd.Series:
     """By detail step. A matrix that starts near zero is left out, since any step is large against it."""
-    names = signs.main_weights(t)
-    rows = t.initial.loc[names]
+    names = features.main_weights(h)
+    rows = h.initial.loc[names]
     sized = ~(rows["weight_std"] * np.sqrt(rows["fan_in"].astype(float)) < _NEAR_ZERO) & (rows["weight_norm"] > 0)
-    ratios = t.parameter("update_ratio")[names[sized.to_numpy()] if sized.any() else names]
+    ratios = h.parameter("update_ratio")[names[sized.to_numpy()] if sized.any() else names]
     return ratios.max(axis=1).dropna()
 
 
-def _most_moved(t: Training, largest: pd.Series, onset: int) -> tuple[str, float]:
+def _most_moved(h: History, largest: pd.Series, onset: int) -> tuple[str, float]:
     """The layer with the largest update on the first detail steps from the onset, and that update's size."""
     steps = largest.loc[onset:].index[:4] if onset <= largest.index[-1] else largest.index[-1:]
     size = largest.loc[steps].max()
-    return t.layer_of((t.parameter("update_ratio").reindex(steps) == size).any().idxmax()), size
+    return h.layer_of((h.parameter("update_ratio").reindex(steps) == size).any().idxmax()), size
 
 
-def _last_loss(t: Training) -> float:
-    return t.loss.iloc[-1] if t.broke and len(t.loss) else t.final_loss
+def _last_loss(h: History) -> float:
+    return h.loss.iloc[-1] if h.broke and len(h.loss) else h.final_loss
 
 
-def _diverged(t: Training) -> bool:
-    return _last_loss(t) > _DIVERGED * abs(t.start_loss) > 0 and t.loss.min() >= 0 and (t.broke or t.length >= _START)
+def _diverged(h: History) -> bool:
+    if not features.loss_is_progress(h) or h.loss.min() < 0:
+        return False
+    return _last_loss(h) > _DIVERGED * abs(h.start_loss) > 0 and (h.broke or h.length >= _START)
 
 
-def _fell_back(t: Training, best: float) -> bool:
+def _fell_back(h: History, best: float) -> bool:
     """Whether the loss has left its best level far behind, and by enough to matter against the first loss."""
-    return t.lasted(20) and best > 0 and t.final_loss > max(2.5 * best, 0.3 * abs(t.start_loss))
+    return h.lasted(20) and best > 0 and h.final_loss > max(2.5 * best, 0.3 * abs(h.start_loss))
 
 
-def _never_recovered(t: Training, step: int) -> bool:
-    before = signs.loss_before(t, step)
-    waited = t.last_step - step >= (20 if t.finished else 100)
-    return waited and before > 0 and t.final_loss > max(1.4 * before, before + 0.1 * t.start_loss)
+def _never_recovered(h: History, step: int) -> bool:
+    before = features.loss_before(h, step)
+    waited = h.last_step - step >= (20 if h.finished else 100)
+    waited &= features.loss_is_progress(h)
+    return waited and before > 0 and h.final_loss > max(1.4 * before, before + 0.1 * h.start_loss)
 
 
-def _flattened(t: Training) -> bool:
+def _flattened(h: History) -> bool:
     """Whether the gradient has gone before the model has learnt."""
-    return signs.gradient_stopped(t) and t.length > 1 and not signs.learnt(t, 0.5)
+    return features.gradient_stopped(h) and h.length > 1 and not features.learnt(h, 0.5)
 
 
-def _wrecked(t: Training) -> tuple[int | None, str]:
+def _wrecked(h: History) -> tuple[int | None, str]:
     """Units that worked at first and are mostly dead or saturated now: since when, and a sentence."""
     for column, curves, state in (
-        ("saturated_fraction", signs.SATURATING, "saturated"),
-        ("dead_fraction", signs.DYING, "dead"),
+        ("saturated_fraction", features.SATURATING, "saturated"),
+        ("dead_fraction", features.DYING, "dead"),
     ):
-        shares = t.activation(column)[signs.curved(t, *curves)]
-        level = signs.level_now(shares, t)
+        shares = h.activation(column)[features.ending_in(h, *curves)]
+        level = features.level_now(shares, h)
         level = level[(level > 0.75) & (level > shares.min() + 0.3)]
         # Targets beyond an output's range pin it at any rate.
-        level = level if signs.updates(t).max() > 0.5 else level[level.index != t.output]
+        level = level if features.updates(h).max() > 0.5 else level[level.index != h.output]
         if len(level):
             layer = level.idxmax()
             step = int(shares.index[shares[layer] > (level[layer] + shares[layer].min()) / 2][0])

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ...records import INPUT, Event, Nonlinearity, Role
-from .. import signs, wording
-from ..findings import WARNING, Finding, Harm
-from ..training import Training
+from .. import features, wording
+from ..findings import WARNING, Evidence, Finding, Harm, Stage
+from ..history import History
 from ..wording import num, times
 from .registry import rule
 
@@ -22,12 +22,12 @@ _HUGE_LOSS = 30  # a guess among a million classes costs 14
 _TAME = "add norm layers, use a gated or tanh cell in place of a ReLU one, or clip the gradient's norm."
 
 
-def _by_depth(t: Training) -> pd.Series:
+def _by_depth(h: History) -> pd.Series:
     """By layer: the typical gradient of its matrices against their size, on the first steps."""
-    names = t.matrices[t.weights.loc[t.matrices, "role"] != Role.EMBEDDING]
-    norms = (t.parameter("grad_norm")[names] / t.parameter("weight_norm")[names]).loc[: t.first_step + 3]
-    typical = signs.median(norms.where((norms > 0) & np.isfinite(norms))).dropna()
-    return typical.groupby(t.weights.loc[typical.index, "layer"], sort=False).max()
+    names = h.matrices[h.weights.loc[h.matrices, "role"] != Role.EMBEDDING]
+    norms = (h.parameter("grad_norm")[names] / h.parameter("weight_norm")[names]).loc[: h.first_step + 3]
+    typical = features.median(norms.where((norms > 0) & np.isfinite(norms))).dropna()
+    return typical.groupby(h.weights.loc[typical.index, "layer"], sort=False).max()
 
 
 def _slope(profile: pd.Series) -> float:
@@ -39,126 +39,127 @@ def _slope(profile: pd.Series) -> float:
     return float(np.exp(total)) if np.abs(np.diff(logs)).max() < _ONE_JUMP * abs(total) else 1.0
 
 
-@rule("vanishing-gradient", rank=200, explains="lr-too-low", harm=Harm.WEIGHTS)
-def vanishing_gradient(t: Training) -> Iterator[Finding]:
+@rule("vanishing-gradient", Stage.SYMPTOM, Evidence.BY_EXCLUSION, harm=Harm.WEIGHTS)
+def vanishing_gradient(h: History) -> Iterator[Finding]:
     """The gradient shrinks on its way back, through the layers or along a sequence, and the model does not learn."""
-    if not t.lasted(signs.PATIENCE):
+    if not h.lasted(features.PATIENCE):
         return
-    profile = _by_depth(t)
+    profile = _by_depth(h)
     ratio = _slope(profile)
-    if _fade_harms(t, profile, ratio):
-        sigmoids = (t.layers["curve"] == Nonlinearity.SIGMOID).sum()
+    if _fade_harms(h, profile, ratio):
+        sigmoids = (h.layers["curve"] == Nonlinearity.SIGMOID).sum()
         yield Finding(
             WARNING,
             profile.index[0],
-            t.first_step,
+            h.first_step,
             f"The gradient fades on its way back through {len(profile)} layers: against the weights' size it is "
-            f"{times(1 / ratio)} smaller in {profile.index[0]} than in {profile.index[-1]}.{wording.loss_course(t)}",
+            f"{times(1 / ratio)} smaller in {profile.index[0]} than in {profile.index[-1]}.{wording.loss_course(h)}",
             ("replace the sigmoids with ReLU, GELU or tanh, " if sigmoids > 1 else "use He initialisation, ")
             + "or add norm layers or residual connections.",
             list(profile.index[profile < 0.1 * profile.iloc[-1]]),
         )
-    elif (chain := _faded_chain(t)) and signs.struggling(t, below=0.05) and _last_layer_moves(t, profile):
+    elif (chain := _faded_chain(h)) and features.struggling(h, below=0.05) and _last_layer_moves(h, profile):
         yield Finding(
             WARNING,
             chain.next_layer or chain.layer,
-            t.first_step,
+            h.first_step,
             f"The gradient fades along the sequence: the first of its {chain.text} positions gets {num(chain.value)} "
-            f"of what the last one gets.{wording.loss_course(t)}",
+            f"of what the last one gets.{wording.loss_course(h)}",
             "use a gated cell or attention, start the recurrent matrix orthogonal, or shorten the sequence.",
         )
 
 
-def _fade_harms(t: Training, profile: pd.Series, ratio: float) -> bool:
+def _fade_harms(h: History, profile: pd.Series, ratio: float) -> bool:
     """The deeper the fade, the less harm it takes: even a slow first half of the run."""
     if ratio < _VANISHED:
-        return signs.struggling(t, below=0.5) or signs.struggling(t.until(t.first_step + t.length // 2), below=0.1)
-    return ratio < _FADED and signs.struggling(t, below=0.15) and _last_layer_moves(t, profile)
+        return features.struggling(h, below=0.5) or features.struggling(
+            h.until(h.first_step + h.length // 2), below=0.1
+        )
+    return ratio < _FADED and features.struggling(h, below=0.15) and _last_layer_moves(h, profile)
 
 
-def _faded_chain(t: Training) -> Any:
+def _faded_chain(h: History) -> Any:
     """The typical sighting of a gradient that passes one matrix many times, if next to nothing gets through."""
-    chains = sorted((e for e in t.events_of(Event.RECURRENCE) if e.value is not None), key=lambda e: e.value)
+    chains = sorted((e for e in h.events_of(Event.RECURRENCE) if e.value is not None), key=lambda e: e.value)
     typical = chains[len(chains) // 2] if chains else None
     return typical if typical and typical.value < _VANISHED_IN_SEQUENCE else None
 
 
-def _last_layer_moves(t: Training, profile: pd.Series) -> bool:
+def _last_layer_moves(h: History, profile: pd.Series) -> bool:
     """If it does, it is the fade that holds learning up, and not a low rate."""
-    last = t.matrices_where("layer", *profile.index[-1:])
-    return bool(t.parameter("update_ratio")[last].max(axis=1).median() > _MOVING)
+    last = h.matrices_where("layer", *profile.index[-1:])
+    return bool(h.parameter("update_ratio")[last].max(axis=1).median() > _MOVING)
 
 
-@rule(
-    "exploding-gradient",
-    rank=115,
-    explains="lr-too-high gradient-spike dead-units saturated-units zero-gradient",
-    harm=Harm.WEIGHTS,
-)
-def exploding_gradient(t: Training) -> Iterator[Finding]:
+@rule("exploding-gradient", Stage.INITIALISATION, Evidence.BY_EXCLUSION, harm=Harm.WEIGHTS)
+def exploding_gradient(h: History) -> Iterator[Finding]:
     """The gradient grows through the depth or along a sequence, enough to harm learning.
 
     This is about the model. Where too large a step sets it off, the finding is `lr-too-high`.
     """
-    if t.finite("grad_norm").empty:
+    if h.finite("grad_norm").empty:
         return
-    finding = _swollen_activations(t)
-    if finding is None and (t.broke or signs.struggling(t, below=0.5)):
-        finding = _through_the_layers(t) or _along_the_first_sequence(t) or _inside_a_cell(t)
+    finding = _swollen_activations(h)
+    if finding is None and (h.broke or features.struggling(h, below=0.5)):
+        finding = _through_the_layers(h) or _along_the_first_sequence(h) or _inside_a_cell(h)
     if finding:
         yield finding
 
 
-def _swollen_activations(t: Training) -> Finding | None:
+def _swollen_activations(h: History) -> Finding | None:
     """Random weights whose very first forward pass blows up."""
-    sizes = t.first_pass["rms"].replace(np.inf, np.nan).dropna()
+    sizes = h.first_pass["rms"].replace(np.inf, np.nan).dropna()
     start = max(sizes.get(INPUT, 1.0), 1.0)
-    if not (sizes.max() > _EXPLODED * start and t.start_loss > _HUGE_LOSS and signs.fresh(t).mean() > 0.5):
+    if not (sizes.max() > _EXPLODED * start and h.start_loss > _HUGE_LOSS and features.fresh(h).mean() > 0.5):
         return None
     layer = sizes.index[sizes > 10 * start][0]
     message = (
         f"At the first step the activations grow to {num(sizes.max())}, beginning in {layer}, and the gradient's "
-        f"norm is {num(t.finite('grad_norm').iloc[0])}.{wording.loss_course(t)}"
+        f"norm is {num(h.finite('grad_norm').iloc[0])}.{wording.loss_course(h)}"
     )
-    return Finding(WARNING, layer, t.first_step, message, _TAME)
+    return Finding(WARNING, layer, h.first_step, message, _TAME)
 
 
-def _through_the_layers(t: Training) -> Finding | None:
-    profile = _by_depth(t)
+def _through_the_layers(h: History) -> Finding | None:
+    profile = _by_depth(h)
     if not (ratio := _slope(profile)) > _EXPLODED:
         return None
     message = (
         f"The gradient grows on its way back through {len(profile)} layers: against the weights' size it is "
-        f"{times(ratio)} larger in {profile.index[0]} than in {profile.index[-1]}.{wording.loss_course(t)}"
+        f"{times(ratio)} larger in {profile.index[0]} than in {profile.index[-1]}.{wording.loss_course(h)}"
     )
-    return Finding(WARNING, profile.index[0], t.first_step, message, "add residual connections, or use fewer layers.")
+    return Finding(WARNING, profile.index[0], h.first_step, message, "add residual connections, or use fewer layers.")
 
 
-def _along_the_first_sequence(t: Training) -> Finding | None:
-    for chain in t.events_of(Event.RECURRENCE):
-        if chain.step <= t.first_step + 1 and (chain.value or 0) > _EXPLODED:
+def _along_the_first_sequence(h: History) -> Finding | None:
+    for chain in h.events_of(Event.RECURRENCE):
+        if chain.step <= h.first_step + 1 and (chain.value or 0) > _EXPLODED:
             message = (
                 f"The gradient grows along the sequence: the first of its {chain.text} positions gets "
-                f"{times(chain.value)} what the last one gets.{wording.loss_course(t)}"
+                f"{times(chain.value)} what the last one gets.{wording.loss_course(h)}"
             )
-            return Finding(WARNING, chain.next_layer or chain.layer, t.first_step, message, _TAME)
+            return Finding(WARNING, chain.next_layer or chain.layer, h.first_step, message, _TAME)
     return None
 
 
-def _inside_a_cell(t: Training) -> Finding | None:
+def _inside_a_cell(h: History) -> Finding | None:
     """A recurrent layer whose gradient, at some step, dwarfs that of the rest or its own beginnings."""
-    if (names := t.matrices_where("role", Role.RECURRENT)).empty:
+    if (names := h.matrices_where("role", Role.RECURRENT)).empty:
         return None
-    norm, norms = t.finite("grad_norm"), t.parameter("grad_norm")
-    inside, outside = norms[names].max(axis=1), norms[t.matrices.difference(names)].max(axis=1)
-    outputs = t.activation("max").reindex(columns=t.layers_of(names)).max(axis=1).reindex(inside.index)
+    norm, norms = h.finite("grad_norm"), h.parameter("grad_norm")
+    inside, outside = norms[names].max(axis=1), norms[h.matrices.difference(names)].max(axis=1)
+    outputs = h.activation("max").reindex(columns=h.layers_of(names)).max(axis=1).reindex(inside.index)
     dwarfs_the_rest = (inside > _EXPLODED * outside) & (inside > 10)
     runs_away = (outputs > _EXPLODED) & (inside > 30 * norm.iloc[:5].median())
     wild = inside.index[dwarfs_the_rest | runs_away]
     # Under steps this large any model would blow up.
-    if wild.empty or signs.updates(t).loc[: wild[0] - 1].median() > _HUGE_UPDATE or signs.raised_at(t) is not None:
+    if (
+        wild.empty
+        or features.updates(h).loc[: wild[0] - 1].median() > _HUGE_UPDATE
+        or features.raised_at(h) is not None
+    ):
         return None
-    layer = t.layer_of(norms[names].loc[wild[0]].idxmax())
-    course = "" if t.broke else wording.loss_course(t)
+    layer = h.layer_of(norms[names].loc[wild[0]].idxmax())
+    course = "" if h.broke else wording.loss_course(h)
     message = f"The gradient grows along the sequence in {layer}: its norm reaches {num(norm.max())}.{course}"
     return Finding(WARNING, layer, wild[0], message, _TAME)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from .. import signs, wording
-from ..findings import CRITICAL, INFO, WARNING, Finding
-from ..training import Training
+from .. import features, wording
+from ..findings import CRITICAL, INFO, WARNING, Evidence, Finding, Stage
+from ..history import History
 from .registry import rule
 
 _HALF_PRECISION = ("bfloat16", "float16")
@@ -14,49 +14,49 @@ _TURNS = 25  # steps in which every optimizer that is used has had a turn
 _STALLED = 0.75  # share of the weights whose update is rounded away
 
 
-@rule("not-updated", rank=30, explains="lr-too-low disconnected zero-gradient vanishing-gradient over-clipped")
-def not_updated(t: Training) -> Iterator[Finding]:
+@rule("not-updated", Stage.GRAPH, Evidence.CERTAIN)
+def not_updated(h: History) -> Iterator[Finding]:
     """Weights have a gradient and do not move.
 
     The finding says why: they are in no optimizer, the model does not register them, their optimizer never steps,
     the gradient is cleared before the step, or the update is rounded away. Trained weights that are in no optimizer
     while the rest learns are `info`, since that is one way to freeze them.
     """
-    if not t.stream["optimizer"]:
-        yield from _never_stepped(t)
+    if not h.stream["optimizer"]:
+        yield from _never_stepped(h)
         return
-    yield from _cleared(t)
-    yield from _left_out(t)
-    yield from _rounded_away(t)
+    yield from _cleared(h)
+    yield from _left_out(h)
+    yield from _rounded_away(h)
 
 
-def _never_stepped(t: Training) -> Iterator[Finding]:
-    moved, graded = t.parameter("update_norm"), (t.parameter("grad_norm") > 0).any()
+def _never_stepped(h: History) -> Iterator[Finding]:
+    moved, graded = h.parameter("update_norm"), (h.parameter("grad_norm") > 0).any()
     if not graded.any() or moved.isna().all().all() or (moved > 0).any().any():
         return
     # A few backward passes alone are a saliency map or a check of the gradients.
-    has_optimizer = (t.weights["holder"] == "other").any()
-    stepped = any(other.stream["optimizer"] and other.stream["model"] == t.stream["model"] for other in t.others)
-    if stepped or t.length < (2 if has_optimizer else 10) or t.resumed:
+    has_optimizer = (h.weights["holder"] == "other").any()
+    stepped = any(other.stream["optimizer"] and other.stream["model"] == h.stream["model"] for other in h.others)
+    if stepped or h.length < (2 if has_optimizer else 10) or h.resumed:
         return
     yield Finding(
-        CRITICAL if has_optimizer or signs.from_scratch(t) else INFO,
+        CRITICAL if has_optimizer or features.from_scratch(h) else INFO,
         None,
-        t.first_step,
-        f"In {wording.count(t.length, 'backward pass')} the weights got a gradient, but no "
+        h.first_step,
+        f"In {wording.count(h.length, 'backward pass')} the weights got a gradient, but no "
         "optimizer stepped and nothing moved them.",
         "call optimizer.step(), with its parentheses, after the backward pass.",
     )
 
 
-def _cleared(t: Training) -> Iterator[Finding]:
-    names = t.trained
-    made = t.parameter("backward_grad_norm")[names] > 0
-    gone = made & ((t.parameter("grad_norm")[names] == 0) | (t.parameter("grad_state")[names] == "none"))
+def _cleared(h: History) -> Iterator[Finding]:
+    names = h.trained
+    made = h.parameter("backward_grad_norm")[names] > 0
+    gone = made & ((h.parameter("grad_norm")[names] == 0) | (h.parameter("grad_state")[names] == "none"))
     names = names[(made.any() & (gone == made).all()).to_numpy()]
     if names.empty:
         return
-    layers, everything = t.layers_of(names), len(names) == made.any().sum()
+    layers, everything = h.layers_of(names), len(names) == made.any().sum()
     yield Finding(
         CRITICAL if everything else INFO,  # clearing some is a way to freeze them
         layers[0],
@@ -68,36 +68,37 @@ def _cleared(t: Training) -> Iterator[Finding]:
     )
 
 
-def _left_out(t: Training) -> Iterator[Finding]:
-    rows = _unheld(t)
-    if rows.empty or len(t.parameter("grad_norm")) < 2:
+def _left_out(h: History) -> Iterator[Finding]:
+    rows = _unheld(h)
+    if rows.empty or len(h.parameter("grad_norm")) < 2:
         return
-    layers, (why, fix) = t.layers_of(rows.index), _why_left_out(t, rows)
+    layers, (why, fix) = h.layers_of(rows.index), _why_left_out(h, rows)
     message = f"The weights of {wording.layers(layers)} are trainable and feed the loss, but do not move: {why}."
-    yield Finding(WARNING if _by_mistake(t, rows) else INFO, layers[0], int(rows["step"].min()), message, fix, layers)
+    severity = WARNING if _by_mistake(h, rows) else INFO
+    yield Finding(severity, layers[0], int(rows["step"].min()), message, fix, layers, reach=layers)
 
 
-def _unheld(t: Training) -> pd.DataFrame:
+def _unheld(h: History) -> pd.DataFrame:
     """The rows of `weights` that feed the loss, and that no optimizer which steps holds."""
-    rows = t.weights
+    rows = h.weights
     # Keras computes no gradient for weights that were frozen when the model was compiled.
-    graded = (t.parameter("grad_norm").iloc[-1:] > 0).any() | (t.stream["framework"] != "pytorch" and rows["ran"].ne(0))
-    others_step = any(other.stream["optimizer"] for other in t.others)
-    waiting = (rows["holder"] == "other") & (t.length >= _TURNS and not others_step)
-    moved = t.parameter("weight_norm").iloc[-3:].nunique() > 1  # by hand, or as a running mean
+    graded = (h.parameter("grad_norm").iloc[-1:] > 0).any() | (h.stream["framework"] != "pytorch" and rows["ran"].ne(0))
+    others_step = any(other.stream["optimizer"] for other in h.others)
+    waiting = (rows["holder"] == "other") & (h.length >= _TURNS and not others_step)
+    moved = h.parameter("weight_norm").iloc[-3:].nunique() > 1  # by hand, or as a running mean
     return rows[rows["trainable"].eq(True) & graded & ((rows["holder"] == "none") | waiting) & ~moved]
 
 
-def _orphans(t: Training) -> pd.Index:
+def _orphans(h: History) -> pd.Index:
     """The weights that the optimizer holds and the model does not list."""
-    return t.weights.index[t.weights["trained"] & ~t.weights["registered"].eq(True)]
+    return h.weights.index[h.weights["trained"] & ~h.weights["registered"].eq(True)]
 
 
-def _why_left_out(t: Training, rows: pd.DataFrame) -> tuple[str, str]:
+def _why_left_out(h: History, rows: pd.DataFrame) -> tuple[str, str]:
     """The cause, and the advice."""
     if (rows["holder"] == "other").all():
         return "their optimizer never steps", "call step() on each optimizer."
-    if len(orphans := _orphans(t)) and t.parameter("grad_state")[orphans].iloc[-1].eq("none").all():
+    if len(orphans := _orphans(h)) and h.parameter("grad_state")[orphans].iloc[-1].eq("none").all():
         return (
             "the optimizer holds the weights of a layer that they replaced",
             "build the optimizer after the last change to the model.",
@@ -107,7 +108,7 @@ def _why_left_out(t: Training, rows: pd.DataFrame) -> tuple[str, str]:
             "they are not among the parameters of the model that the optimizer was given",
             "register them (nn.Parameter, nn.ModuleList or nn.ModuleDict, not a plain list), or add them to it.",
         )
-    if t.stream["framework"] == "keras":
+    if h.stream["framework"] == "keras":
         return (
             "the training step does not apply one to them",
             "compile the model again after changing `trainable`, and pass all trainable weights to the optimizer.",
@@ -118,35 +119,35 @@ def _why_left_out(t: Training, rows: pd.DataFrame) -> tuple[str, str]:
     )
 
 
-def _by_mistake(t: Training, rows: pd.DataFrame) -> bool:
+def _by_mistake(h: History, rows: pd.DataFrame) -> bool:
     """Weights that were trained before may be fixed on purpose: a backbone, a teacher, a perceptual loss."""
     matrices = rows.index[rows["matrix"]]
-    random = signs.untouched(t).reindex(matrices).mean() > 0.5 and not t.resumed
-    slip = len(_orphans(t)) or (rows["holder"] == "other").any() or t.stream["framework"] == "keras"
+    random = features.untouched(h).reindex(matrices).mean() > 0.5 and not h.resumed
+    slip = len(_orphans(h)) or (rows["holder"] == "other").any() or h.stream["framework"] == "keras"
     stray = (~rows["registered"].eq(True) & rows["ran"].isna()).any()
-    harmed = len(matrices) and signs.from_scratch(t) and signs.struggling(t, below=0.5)
+    harmed = len(matrices) and features.from_scratch(h) and features.struggling(h, below=0.5)
     return bool(random or slip or stray or harmed)
 
 
-def _rounded_away(t: Training) -> Iterator[Finding]:
-    names = t.matrices_where("dtype", *_HALF_PRECISION)
-    rate = t.taken["lr"].astype(float)
-    stalled = t.parameter("stalled_fraction")[names]
+def _rounded_away(h: History) -> Iterator[Finding]:
+    names = h.matrices_where("dtype", *_HALF_PRECISION)
+    rate = h.taken["lr"].astype(float)
+    stalled = h.parameter("stalled_fraction")[names]
     stalled = stalled[~(rate.reindex(stalled.index) < rate.max() / 2)]  # not in a warm-up or a decay
-    if names.empty or len(stalled) < 5 or not t.lasted(20):
+    if names.empty or len(stalled) < 5 or not h.lasted(20):
         return
-    sizes = t.weights.loc[names, "size"]
+    sizes = h.weights.loc[names, "size"]
     overall = (stalled * sizes).sum(axis=1) / (stalled.notna() * sizes).sum(axis=1)
     # Updates also shrink below the resolution as a run converges; that is no fault.
-    early = overall[overall.index <= t.first_step + t.length / 4]
-    if early.median() > _STALLED and not signs.learnt(t, 0.9):
-        layers = t.layers_of(names)
+    early = overall[overall.index <= h.first_step + h.length / 4]
+    if early.median() > _STALLED and not features.learnt(h, 0.9):
+        layers = h.layers_of(names)
         yield Finding(
             WARNING,
             layers[0],
             overall.index[overall > _STALLED][0],
             f"On each step {wording.share(overall.median())} of the weights that have a gradient do not move: the "
-            f"update is smaller than {t.weights.at[names[0], 'dtype']} can hold.{wording.loss_course(t)}",
+            f"update is smaller than {h.weights.at[names[0], 'dtype']} can hold.{wording.loss_course(h)}",
             "keep the weights in float32 and use autocast or a mixed-precision policy, or raise the learning rate.",
             layers,
         )

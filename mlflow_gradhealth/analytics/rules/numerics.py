@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ...records import INPUT, NON_FINITE, Event, Role
-from .. import signs
-from ..findings import CRITICAL, INFO, WARNING, Finding, Harm
-from ..training import Training
+from .. import features
+from ..findings import CRITICAL, INFO, WARNING, Evidence, Finding, Harm, Stage
+from ..history import History
 from .registry import rule
 
 _SCALER_PATIENCE = 40  # skipped steps in a row; halving the scale as often undoes any overflow of the scaler's own
@@ -33,8 +33,8 @@ _IN_STATISTICS = (
 Birth = tuple[str | None, str, str]  # layer, sentence, advice
 
 
-@rule("non-finite", rank=150)
-def non_finite(t: Training) -> Iterator[Finding]:
+@rule("non-finite", Stage.SYMPTOM, Evidence.CERTAIN)
+def non_finite(h: History) -> Iterator[Finding]:
     """The first NaN or infinity, and where it was born: the input, a layer's forward pass, the loss, a layer's
     backward pass, or the optimizer.
 
@@ -43,23 +43,23 @@ def non_finite(t: Training) -> Iterator[Finding]:
     finite afterwards, and the gradients too. Checkpoints are looked at as well, since they hold BatchNorm's
     statistics.
     """
-    steps = t.steps.set_index("step")
+    steps = h.steps.set_index("step")
     bad_loss, skipped = steps["loss_state"].isin(NON_FINITE), steps["skipped"].astype(bool)
-    step, severity = t.broke_at, CRITICAL
-    if spoiled := _spoiled_by_update(t):
+    step, severity = h.broke_at, CRITICAL
+    if spoiled := _spoiled_by_update(h):
         yield spoiled
         return
     if step is None and len(steps) >= _SCALER_PATIENCE and skipped.tail(_SCALER_PATIENCE).all():
-        step = signs.since(skipped)
+        step = features.since(skipped)
     elif step is None and bad_loss.any():
         step, severity = int(bad_loss.idxmax()), WARNING if bad_loss.mean() > _OFTEN else INFO
-    saved_at = _saved_broken_since(t)
+    saved_at = _saved_broken_since(h)
     if step is None:
         if saved_at is not None:
             message = f"No recorded step met a NaN or infinity. {_IN_CHECKPOINT.format(saved_at)}"
             yield Finding(CRITICAL, None, saved_at, message, _IN_STATISTICS, harm=Harm.WEIGHTS)
         return
-    later, weights = steps.loc[step + 1 :], _weights_after(t, step)
+    later, weights = steps.loc[step + 1 :], _weights_after(h, step)
     spoiled_names = weights.index[weights.isin(NON_FINITE)]
     recovered = len(later) >= _RECOVERY and later["grad_state"].tail(_RECOVERY).eq("finite").all()
     # Finite gradients prove nothing: some ReLUs turn NaN into zero, and the layers after them train on.
@@ -68,7 +68,7 @@ def non_finite(t: Training) -> Iterator[Finding]:
         severity = CRITICAL
     elif severity == CRITICAL and survived:
         severity = WARNING
-    layer, where, advice = _birth(t, step, steps.loc[step])
+    layer, where, advice = _birth(h, step, steps.loc[step])
     if severity != CRITICAL:
         yield Finding(severity, layer, step, where + " The weights survived it." * survived, advice, harm=Harm.NONE)
         return
@@ -81,37 +81,37 @@ def non_finite(t: Training) -> Iterator[Finding]:
     yield Finding(severity, layer, step, where, advice, harm=Harm.WEIGHTS if overflowed else None)
 
 
-def _saved_broken_since(t: Training) -> int | None:
+def _saved_broken_since(h: History) -> int | None:
     """The step of the first checkpoint that is not finite, if no later one is."""
-    seen = [(row["step"], row["has_nan"]) for row in t.saves if row["action"] == "saved" and row["has_nan"] is not None]
+    seen = [(row["step"], row["has_nan"]) for row in h.saves if row["action"] == "saved" and row["has_nan"] is not None]
     finite = max((step for step, has_nan in seen if not has_nan), default=-1)
     return min((step for step, has_nan in seen if has_nan and step > finite), default=None)
 
 
-def _weights_after(t: Training, step: int) -> pd.Series:
+def _weights_after(h: History, step: int) -> pd.Series:
     """By trained parameter: its state when last seen after a step, or NaN. A mask that began infinite is left out."""
-    masks = t.initial.index[t.initial["weight_state"] == "inf"]
-    states = t.parameter("weight_state")[t.trained.difference(masks, sort=False)].loc[step + 1 :]
+    masks = h.initial.index[h.initial["weight_state"] == "inf"]
+    states = h.parameter("weight_state")[h.trained.difference(masks, sort=False)].loc[step + 1 :]
     return states.iloc[-1] if len(states) else pd.Series(np.nan, states.columns, dtype=object)
 
 
-def _spoiled_by_update(t: Training) -> Finding | None:
+def _spoiled_by_update(h: History) -> Finding | None:
     """Weights that became non-finite though the gradient that they were last given was finite."""
-    rows = t.parameters[t.parameters["step"] <= (t.last_step if t.broke_at is None else t.broke_at)]
+    rows = h.parameters[h.parameters["step"] <= (h.last_step if h.broke_at is None else h.broke_at)]
     seen = rows[rows["weight_state"].isin(NON_FINITE) & (rows["grad_state"] != "frozen")]
-    caught = rows[np.isinf(rows["update_norm"]) & rows["step"].isin(t.taken.index[t.taken["grad_state"] == "finite"])]
-    if not t.broke and t.length > 1:  # an infinity may be a mask, and a NaN may lie in weights that nothing uses
+    caught = rows[np.isinf(rows["update_norm"]) & rows["step"].isin(h.taken.index[h.taken["grad_state"] == "finite"])]
+    if not h.broke and h.length > 1:  # an infinity may be a mask, and a NaN may lie in weights that nothing uses
         seen = seen[(seen["weight_state"] == "nan") & (seen["grad_state"] != "none")]
     if seen.empty and caught.empty:
         return None
     step = int(caught["step"].min()) if len(caught) else int(seen["step"].min()) - 1
     first = (caught if len(caught) else seen).sort_values("step", kind="stable").iloc[0]
     name = first["parameter"]
-    if step < t.first_step:
+    if step < h.first_step:
         message = f"{name} holds NaN or infinity before the first step."
         advice = "check how it is initialised or loaded."
-        return Finding(CRITICAL, first["layer"], t.first_step, message, advice, harm=Harm.WEIGHTS)
-    half = t.weights.at[name, "dtype"] == "float16"
+        return Finding(CRITICAL, first["layer"], h.first_step, message, advice, harm=Harm.WEIGHTS)
+    half = h.weights.at[name, "dtype"] == "float16"
     return Finding(
         CRITICAL,
         first["layer"],
@@ -124,16 +124,16 @@ def _spoiled_by_update(t: Training) -> Finding | None:
     )
 
 
-def _birth(t: Training, step: int, row: Any) -> Birth:
-    seen = t.activations[t.activations["step"] == step].set_index("layer")["state"].reindex(t.layers.index).dropna()
+def _birth(h: History, step: int, row: Any) -> Birth:
+    seen = h.activations[h.activations["step"] == step].set_index("layer")["state"].reindex(h.layers.index).dropna()
     bad = seen.isin(NON_FINITE)
     if _flag(row, "input_non_finite") or bad.get(INPUT, False):
         message = "The first NaN or infinity came in with the model's input."
         return INPUT, message, "find that step's batch, then drop or fill the missing values before they get here."
     if row["loss_state"] in NON_FINITE or _flag(row, "output_non_finite"):
-        return _in_forward(row, bad, _event(t, Event.NON_FINITE_FORWARD, step))
+        return _in_forward(row, bad, _event(h, Event.NON_FINITE_FORWARD, step))
     known = "The loss was finite. " if row["loss_state"] in ("finite", "zero") else ""
-    gradients, event = _gradients_at(t, step), _event(t, Event.NON_FINITE_BACKWARD, step)
+    gradients, event = _gradients_at(h, step), _event(h, Event.NON_FINITE_BACKWARD, step)
     if (event is None or bad.any()) and (layer := _given_nan(gradients)):
         message = (
             f"{known}The gradient of the weights of {layer} was NaN and that of its bias was finite, so the NaN did "
@@ -141,7 +141,7 @@ def _birth(t: Training, step: int, row: Any) -> Birth:
             "out, or a penalty on those weights made it."
         )
         return layer, message, _MASKED
-    layer, where = _in_backward(t, gradients, event)
+    layer, where = _in_backward(h, gradients, event)
     return layer, f"{known}The first NaN or infinity was born {where}.", _IN_BACKWARD
 
 
@@ -150,8 +150,8 @@ def _flag(row: Any, name: str) -> bool | None:
     return None if pd.isna(row[name]) else bool(row[name])
 
 
-def _event(t: Training, kind: Event, step: int) -> Any:
-    return next((event for event in t.events_of(kind) if event.step == step), None)
+def _event(h: History, kind: Event, step: int) -> Any:
+    return next((event for event in h.events_of(kind) if event.step == step), None)
 
 
 def _in_forward(row: Any, bad: pd.Series, event: Any) -> Birth:
@@ -183,14 +183,14 @@ def _in_forward(row: Any, bad: pd.Series, event: Any) -> Birth:
     return end, message, _IN_FORWARD
 
 
-def _gradients_at(t: Training, step: int) -> pd.DataFrame:
+def _gradients_at(h: History, step: int) -> pd.DataFrame:
     """`weights` in execution order, of those that got a gradient, with whether that was `bad`."""
-    rows = t.parameters[t.parameters["step"] == step].set_index("parameter").reindex(t.weights.index)
+    rows = h.parameters[h.parameters["step"] == step].set_index("parameter").reindex(h.weights.index)
     # Clipping spreads a NaN to gradients that were finite.
     unclipped = rows["backward_grad_norm"].astype(float)
     bad = rows["grad_state"].isin(NON_FINITE) & ~np.isfinite(unclipped)
-    found = t.weights.assign(bad=bad, nan=bad & (rows["grad_state"] == "nan") & ~np.isinf(unclipped))
-    return found[rows["grad_state"].isin(["finite", "zero", *NON_FINITE]) & t.weights["depth"].notna()]
+    found = h.weights.assign(bad=bad, nan=bad & (rows["grad_state"] == "nan") & ~np.isinf(unclipped))
+    return found[rows["grad_state"].isin(["finite", "zero", *NON_FINITE]) & h.weights["depth"].notna()]
 
 
 def _given_nan(rows: pd.DataFrame) -> str | None:
@@ -201,8 +201,8 @@ def _given_nan(rows: pd.DataFrame) -> str | None:
     return str(rows["layer"][given].iloc[0]) if given.any() and given[rows["bad"]].iloc[-1] else None
 
 
-def _in_backward(t: Training, rows: pd.DataFrame, event: Any) -> tuple[str | None, str]:
-    if event and event.next_layer is None and event.layer in (t.output, None, *t.layers.index[-1:]):
+def _in_backward(h: History, rows: pd.DataFrame, event: Any) -> tuple[str | None, str]:
+    if event and event.next_layer is None and event.layer in (h.output, None, *h.layers.index[-1:]):
         return None, f"in the backward pass of the loss, at the operation {event.operation}"
     if event:
         after = f"after {event.layer}" if event.layer else "at the start"

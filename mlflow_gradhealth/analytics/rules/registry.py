@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..findings import Finding, Harm
+from ..findings import Evidence, Finding, Harm, Stage
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
-    rank: int
-    explains: frozenset[str]
+    stage: Stage
+    evidence: Evidence
     check: Callable[[Any], Iterable[Finding]]
     compares: bool
     harm: Harm
@@ -26,16 +26,15 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    name: str, *, rank: int, explains: str = "", compares: bool = False, harm: Harm = Harm.UPDATE
+    name: str, stage: Stage, evidence: Evidence = Evidence.INFERRED, *, compares: bool = False, harm: Harm = Harm.UPDATE
 ) -> Callable[[Any], Any]:
-    """The function takes a `Training`, or a `Contrast` if it `compares`, and yields findings.
+    """The function takes a `History`, or a `BaselineComparison` if it `compares`, and yields findings.
 
-    Among findings that begin at about the same step, a lower `rank` is the likelier root cause. `explains` names the
-    rules whose findings are only this one's symptoms, and are dropped when it fires. The docstring goes into the docs.
+    The stage and the evidence give its findings their place among others. The docstring goes into the docs.
     """
 
     def register(check: Any) -> Any:
-        RULES[name] = Rule(name, rank, frozenset(explains.split()), check, compares, harm)
+        RULES[name] = Rule(name, stage, evidence, check, compares, harm)
         return check
 
     return register

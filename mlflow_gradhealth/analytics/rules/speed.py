@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import wording
-from ..findings import INFO, WARNING, Finding, Harm
-from ..training import Training
+from ..findings import INFO, WARNING, Evidence, Finding, Harm, Stage
+from ..history import History
 from ..wording import num
 from .registry import rule
 
@@ -14,31 +14,32 @@ _BLOCKS = 8  # stretches of the run whose typical step times are compared
 _FEWEST_SIZES, _FEWEST_TIMES = 6, 100  # times are far noisier than counts of operations
 
 
-@rule("step-slowdown", rank=220, harm=Harm.NONE)
-def step_slowdown(t: Training) -> Iterator[Finding]:
+@rule("step-slowdown", Stage.SYMPTOM, Evidence.CERTAIN, harm=Harm.NONE)
+def step_slowdown(h: History) -> Iterator[Finding]:
     """Steps get steadily slower. It is a `warning` only if the graph is seen to grow with each of them."""
     # The first steps trace and compile.
-    sizes, seconds = t.finite("graph_size").iloc[1:], t.finite("step_time").iloc[2:]
+    sizes, seconds = h.finite("graph_size").iloc[1:], h.finite("step_time").iloc[2:]
     parts = np.array_split(seconds.to_numpy(), _BLOCKS) if len(seconds) > 2 * _BLOCKS else []
     blocks = np.array([np.median(part) for part in parts])
     timing = ""
     if len(blocks) and blocks[-1] > 1.2 * blocks[0]:
         timing = f" A step took {num(1000 * blocks[0])} ms at first, and now takes {num(1000 * blocks[-1])} ms."
-    if len(sizes) >= _FEWEST_SIZES and t.lasted(10):
+    if len(sizes) >= _FEWEST_SIZES and h.lasted(10):
         growth = np.diff(sizes) / np.diff(sizes.index)
         if (growth >= 1).mean() > 0.9:
             yield Finding(
                 WARNING,
                 None,
-                t.first_step,
+                h.first_step,
                 f"The graph grows by {num(float(np.median(growth)))} operations on each step, from "
                 f"{sizes.iloc[0]:,.0f} to {sizes.iloc[-1]:,.0f}.{timing}",
                 "build every operation once, before the loop, and detach what one step hands to the next.",
+                reach=(),
             )
             return
     if len(seconds) >= _FEWEST_TIMES and _steadily_slower(blocks):
-        message = f"Steps have grown steadily slower over {wording.count(t.length, 'step')}.{timing}"
-        yield Finding(INFO, None, t.first_step, message, "look for a list, a cache or a graph that grows in the loop.")
+        message = f"Steps have grown steadily slower over {wording.count(h.length, 'step')}.{timing}"
+        yield Finding(INFO, None, h.first_step, message, "look for a list, a cache or a graph that grows in the loop.")
 
 
 def _steadily_slower(blocks: np.ndarray) -> bool:

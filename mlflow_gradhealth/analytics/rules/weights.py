@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ...records import Event
-from .. import signs, wording
-from ..findings import INFO, WARNING, Finding, Harm
-from ..training import Training
+from .. import features, wording
+from ..findings import INFO, WARNING, Evidence, Finding, Harm, Stage
+from ..history import History
 from ..wording import num
 from .registry import rule
 
@@ -18,54 +18,44 @@ _ALIKE, _UNRELATED = 0.9, 0.35  # correlations with the weights at the detail st
 _FEWEST_ENTRIES = 64  # unrelated matrices of this size correlate by about 0.12
 
 
-@rule(
-    "weight-collapse",
-    rank=110,
-    explains="vanishing-gradient dead-units zero-gradient lr-too-low lr-too-high gradient-regression",
-    harm=Harm.WEIGHTS,
-)
-def weight_collapse(t: Training) -> Iterator[Finding]:
+@rule("weight-collapse", Stage.OPTIMIZER, harm=Harm.WEIGHTS)
+def weight_collapse(h: History) -> Iterator[Finding]:
     """Weight decay or a penalty drives the weights towards zero, and the model does not learn."""
-    norms = t.parameter("weight_norm")[t.matrices]
+    norms = h.parameter("weight_norm")[h.matrices]
     if len(norms) < 5:
         return
     left = norms / norms.iloc[0].replace(0, np.nan)
-    typical, last = signs.median(left, axis=1), signs.median(signs.recent(left, t, 0.1))
-    if not _shrinking_harms(t, last.median()):
+    typical, last = features.median(left, axis=1), features.median(features.recent(left, h, 0.1))
+    if not _shrinking_harms(h, last.median()):
         return
-    layers, decay = t.layers_of(last.index[last < _SHRUNK]), t.weights.loc[t.matrices, "weight_decay"].max()
+    layers, decay = h.layers_of(last.index[last < _SHRUNK]), h.weights.loc[h.matrices, "weight_decay"].max()
     cause = f"a weight decay of {num(decay)}" if decay > 0 else "a decay or a penalty in the loss"
     yield Finding(
         WARNING,
         layers[0],
-        typical.index[typical < _SHRINKING][0] if (typical < _SHRINKING).any() else t.first_step,
+        typical.index[typical < _SHRINKING][0] if (typical < _SHRINKING).any() else h.first_step,
         f"The weights of {wording.layers(layers)} have shrunk to {wording.share(last.median())} of their size: {cause} "
-        f"outweighs the gradient.{wording.loss_course(t)}",
+        f"outweighs the gradient.{wording.loss_course(h)}",
         "lower the weight decay or the penalty, tenfold to begin with.",
         layers,
     )
 
 
-def _shrinking_harms(t: Training, left: float) -> bool:
+def _shrinking_harms(h: History, left: float) -> bool:
     """Under a penalty the loss falls with the weights. So the less is left of them, the less its fall proves."""
-    if left < _GONE and not signs.learnt(t, 0.7):
+    if left < _GONE and not features.learnt(h, 0.7):
         return True
-    return left < _SHRUNK and signs.struggling(t, below=0.5 if left < _SHRUNK_FAR else 0.25)
+    return left < _SHRUNK and features.struggling(h, below=0.5 if left < _SHRUNK_FAR else 0.25)
 
 
-@rule(
-    "weights-reset",
-    rank=10,
-    explains="gradient-spike lr-too-high init-regression gradient-regression",
-    harm=Harm.WEIGHTS,
-)
-def weights_reset(t: Training) -> Iterator[Finding]:
+@rule("weights-reset", Stage.INITIALISATION, Evidence.CERTAIN, harm=Harm.WEIGHTS)
+def weights_reset(h: History) -> Iterator[Finding]:
     """Weights that were restored or trained have been initialised again.
 
     Either a checkpoint that fits the model was loaded and is not in it at the first step, or the weights lose all
     likeness to themselves between two steps. The last good checkpoint is the one that was loaded.
     """
-    for event in t.events_of(Event.RESET)[:1]:
+    for event in h.events_of(Event.RESET)[:1]:
         yield Finding(
             WARNING,
             event.layer,
@@ -75,18 +65,18 @@ def weights_reset(t: Training) -> Iterator[Finding]:
             "initialise first and restore last, and restore into the very model that is trained.",
         )
         return
-    names = t.matrices[t.weights.loc[t.matrices, "size"] >= _FEWEST_ENTRIES]
-    likeness = t.parameter("weight_similarity")[names]
+    names = h.matrices[h.weights.loc[h.matrices, "size"] >= _FEWEST_ENTRIES]
+    likeness = h.parameter("weight_similarity")[names]
     lost = (likeness.abs() < _UNRELATED) & (likeness.shift() > _ALIKE)
     resets = lost.index[lost.sum(axis=1) >= max(1, len(names) / 2)]
     for step in resets:
         earlier = int(likeness.index[likeness.index.get_loc(step) - 1])
-        if _scrambled_by_updates(t, names, earlier, step):
+        if _scrambled_by_updates(h, names, earlier, step):
             continue
-        loss = t.loss.loc[earlier:step]
+        loss = h.loss.loc[earlier:step]
         onset = int(loss.diff().idxmax()) if len(loss) > 1 else step
-        before, after = signs.loss_before(t, onset, 10), t.loss.loc[onset:].head(3).median()
-        layers = t.layers_of(names[lost.loc[step]])
+        before, after = features.loss_before(h, onset, 10), h.loss.loc[onset:].head(3).median()
+        layers = h.layers_of(names[lost.loc[step]])
         yield Finding(
             INFO if after <= 1.3 * before and len(resets) == 1 else WARNING,
             layers[0],
@@ -96,13 +86,13 @@ def weights_reset(t: Training) -> Iterator[Finding]:
             "look for an initialiser, reset_parameters() or a model that is built again inside the loop.",
             layers,
             # As when each epoch ends with a save, and begins with the initialiser.
-            harm=Harm.UPDATE if any(event.step == onset for event in t.events_of(Event.CHANGED)) else None,
+            harm=Harm.UPDATE if any(event.step == onset for event in h.events_of(Event.CHANGED)) else None,
         )
         return
 
 
-def _scrambled_by_updates(t: Training, names: pd.Index, earlier: int, step: int) -> bool:
+def _scrambled_by_updates(h: History, names: pd.Index, earlier: int, step: int) -> bool:
     """Large updates wipe out the likeness too. They may come with a change of rate, and leave the weights larger."""
-    rate, norms = t.taken["lr"].loc[earlier:step], t.parameter("weight_norm")[names]
-    grown = signs.median(norms / norms.cummax().shift(), axis=1)[step] > 1.3
-    return bool(grown or signs.updates(t).loc[earlier:step].max() > 0.2 or rate.max() > 2 * rate.min())
+    rate, norms = h.taken["lr"].loc[earlier:step], h.parameter("weight_norm")[names]
+    grown = features.median(norms / norms.cummax().shift(), axis=1)[step] > 1.3
+    return bool(grown or features.updates(h).loc[earlier:step].max() > 0.2 or rate.max() > 2 * rate.min())

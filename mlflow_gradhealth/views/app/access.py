@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...analytics.reader import Reader
+from ...analytics.rows import Run
 from ...errors import GradHealthError
 from ...records import SAVES, Record, Row
 from ...store import Store
@@ -79,7 +80,7 @@ class PageReader(Reader):
         if server.visitor is not None:
             self.store = _SharedStore(self.store.engine, self.store.origin)
 
-    def filled(self, row: Row, by_id: bool = False) -> Row:
+    def filled(self, row: Run, by_id: bool = False) -> Run:
         try:
             return super().filled(row, by_id)
         except GradHealthError as error:

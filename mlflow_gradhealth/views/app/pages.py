@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ...analytics import experiment as judging
-from ...analytics import regression
-from ...analytics.contrast import Contrast
-from ...analytics.verdict import Verdict, verdict_of
-from ...errors import OptionError
+from ...analytics import regression, sweeps
+from ...analytics.comparison import BaselineComparison
+from ...analytics.judge import Judge
+from ...analytics.verdict import Verdict
+from ...criterion import Criterion
+from ...errors import GradHealthError, OptionError
 from ..addresses import Addresses
 from ..charts import Charts, stream_of
-from ..figures import contrast as contrasting
-from ..figures import findings_of
+from ..figures import baselines, findings_of
 from ..figures.experiment import outcomes
 from ..rendering import render
 from .access import Hidden, PageReader, Visible
@@ -23,6 +24,7 @@ T = TypeVar("T")
 Answer = dict[str, Any]
 
 _MOST_BASELINES, _OFFERED_BASELINES = 16, 40
+_SHOWN_RECIPES = 10
 _GRAVITY = {"critical": 0, "warning": 1, "unknown": 2, "healthy": 3}
 
 
@@ -48,7 +50,7 @@ class _Recent(Generic[T]):
 # SQLite gives up the interpreter's lock for each row, so threads that read side by side mostly wait for each other.
 _reading = threading.Lock()
 _verdicts: _Recent[Verdict] = _Recent(32, 60)
-_contrasts: _Recent[list[Contrast]] = _Recent(2, 300)
+_comparisons: _Recent[list[BaselineComparison]] = _Recent(2, 300)
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Visit:
         run_id, given = self.required("run_id"), self.given
 
         def judge() -> Verdict:
-            return verdict_of(self.reader, self.reader.run(run_id), given)
+            return Judge(self.reader).verdict(self.reader.run(run_id), given)
 
         # A figure names the version of its page, since another worker may have served that.
         key = (self.server.uri, self.server.visitor, self.to.workspace, run_id, *given)
@@ -87,14 +89,14 @@ class Visit:
                 verdict = _verdicts.get(key, judge, True)
         return verdict
 
-    def contrast(self, verdict: Verdict) -> Contrast:
+    def comparison(self, verdict: Verdict) -> BaselineComparison:
         if not verdict.baselines.runs:
             raise OptionError(f"There is no baseline to draw: {verdict.baselines.reason}.")
-        runs, profile = (verdict.run, *verdict.baselines.runs), verdict.profile
-        key = tuple((one["run_id"], one["profile"]) for one in runs)
-        found = _contrasts.get(key, lambda: regression.contrasts(self.reader, runs[0], profile, runs[1:]))
+        key = tuple((one["run_id"], one["profile"]) for one in (verdict.run, *verdict.baselines.runs))
+        if not (found := _comparisons.get(key, lambda: Judge(self.reader).comparisons(verdict))):
+            raise OptionError("The records of the baselines cannot be read.")
         stream = stream_of(verdict, self.query.get("stream"))["stream"]
-        return next((one for one in found if one.training.stream["stream"] == stream), found[0])
+        return next((one for one in found if one.history.stream["stream"] == stream), found[0])
 
     def page(self, template: str, title: str, **values: Any) -> Answer:
         notes = [] if self.server.visitor is not None else self.reader.notes
@@ -111,14 +113,13 @@ def experiment(visit: Visit) -> Answer:
     if (asked := visit.required("experiment_id")).isdigit() and len(asked) > 18:  # too large for a database to look up
         raise Hidden("experiment")
     experiment_id, name = visit.reader.experiment(asked)
-    verdicts = judging.verdicts(visit.reader, experiment_id)
+    verdicts = judging.verdicts(judge := Judge(visit.reader), experiment_id)
     aged_out = len(visit.reader.runs(experiment_id)) - len(verdicts)
     verdicts.sort(key=lambda verdict: (_GRAVITY[verdict.status], -verdict.run["start_time"]))
-    # With the baselines that it was judged by here, or its own page could disagree.
-    addresses = [visit.to.page("run", _chosen(one), run_id=one.run["run_id"]) for one in verdicts]
+    addresses = [visit.to.page("run", run_id=one.run["run_id"]) for one in verdicts]
     runs = list(zip(verdicts, addresses, strict=True))
     values = {"name": name, "experiment_id": experiment_id, "runs": runs, "gravity": _GRAVITY, "aged_out": aged_out}
-    return visit.page("experiment.html", name, **values) | {
+    return visit.page("experiment.html", name, **values, **_standing(judge, verdicts)) | {
         "experiment_id": experiment_id,
         "live": any(verdict.run["run_state"] == "RUNNING" for verdict in verdicts),
         "figures": {"outcomes": outcomes(verdicts, addresses)},
@@ -149,13 +150,13 @@ def compare(visit: Visit) -> Answer:
     others = [one for one in reversed(listed) if one["run_id"] not in taken and one["tagged_status"]]
     values: Answer = {"offered": [*chosen, *others[:_OFFERED_BASELINES]], "stream": None}
     if chosen:
-        contrast = visit.contrast(verdict)
-        stream = contrast.training.stream
+        comparison = visit.comparison(verdict)
+        stream = comparison.history.stream
         values |= {
             "stream": stream,
             "params": regression.differing_params(own, chosen).to_dict("records"),
-            "layers": list(contrast.training.main_parameters),
-            "first_layer": contrasting.telling_layer(contrast, findings_of(verdict, stream["stream"])),
+            "layers": list(comparison.history.main_parameters),
+            "first_layer": baselines.telling_layer(comparison, findings_of(verdict, stream["stream"])),
         }
     return _run_page(visit, verdict, "compare.html", **values)
 
@@ -164,9 +165,9 @@ def compare_figure(visit: Visit) -> Answer:
     verdict, name = visit.verdict(fresh=False), visit.required("name")
     if name not in ("curves", "depth", "layer"):
         raise OptionError("There is no such chart. A comparison has curves, depth and layer.")
-    contrast = visit.contrast(verdict)
-    findings = findings_of(verdict, contrast.training.stream["stream"])
-    return contrasting.figure(name, contrast, findings, visit.query.get("choice"))
+    comparison = visit.comparison(verdict)
+    findings = findings_of(verdict, comparison.history.stream["stream"])
+    return baselines.figure(name, comparison, findings, visit.query.get("choice"))
 
 
 def _run_page(visit: Visit, verdict: Verdict, template: str, **values: Any) -> Answer:
@@ -178,9 +179,14 @@ def _run_page(visit: Visit, verdict: Verdict, template: str, **values: Any) -> A
     }
 
 
-def _chosen(verdict: Verdict) -> list[dict[str, Any]]:
-    """Baselines that a person named need no passing on: the run's page finds the same."""
-    return [] if verdict.baselines.by_a_person else verdict.baselines.runs
+def _standing(judge: Judge, verdicts: list[Verdict]) -> Answer:
+    try:
+        recipes = sweeps.ranking(judge, verdicts, Criterion(), linked=False)
+    except GradHealthError as error:
+        return {"recipes": [], "standing": [str(error)]}
+    if len(recipes) < 2:
+        return {"recipes": [], "standing": []}
+    return {"recipes": recipes.head(_SHOWN_RECIPES).to_dict("records"), "standing": recipes.attrs["notes"]}
 
 
 def _version(verdict: Verdict) -> str:

@@ -10,13 +10,13 @@ _SYMBOLS = {"healthy": "circle", "unknown": "circle-open", "warning": "diamond",
 
 def outcomes(verdicts: Sequence[Verdict], addresses: Sequence[str]) -> Figure:
     """Peak learning rate against final loss, coloured by health. A click on a point leads to its address."""
-    runs = [(v, address) for v, address in zip(verdicts, addresses, strict=True) if v.profile.peak_lr is not None]
+    runs = [(v, address) for v, address in zip(verdicts, addresses, strict=True) if v.peak_lr is not None]
     if not runs:
         return empty("No run has a learning rate on record yet.")
     sheet = Sheet(height=230)
     panel = sheet.panel()
-    rates = [verdict.profile.peak_lr for verdict, _ in runs]
-    losses = [verdict.profile.final_loss for verdict, _ in runs if verdict.profile.final_loss is not None]
+    rates = [verdict.peak_lr for verdict, _ in runs]
+    losses = [verdict.final_loss for verdict, _ in runs if verdict.final_loss is not None]
     panel.x |= (scale(rates) if all(rates) else {"tickformat": ".3~g"}) | {"title": {"text": "Peak learning rate"}}
     panel.y |= scale(losses) | {"title": {"text": "Final training loss"}}
     for status, symbol in _SYMBOLS.items():
@@ -24,11 +24,11 @@ def outcomes(verdicts: Sequence[Verdict], addresses: Sequence[str]) -> Figure:
         groups: dict[str, list[tuple[Verdict, str]]] = {}
         for verdict, address in runs:
             if verdict.status == status:
-                loss = verdict.profile.final_loss
+                loss = verdict.final_loss
                 place = "NaN or not seen" if loss is None else "0" if not loss and panel.y["type"] == "log" else "%{y}"
                 groups.setdefault(place, []).append((verdict, address))
         for place, group in groups.items():
-            x = numbers([verdict.profile.peak_lr for verdict, _ in group])
+            x = numbers([verdict.peak_lr for verdict, _ in group])
             points = {
                 "marker": marker,
                 "text": [_name(verdict) for verdict, _ in group],
@@ -36,7 +36,7 @@ def outcomes(verdicts: Sequence[Verdict], addresses: Sequence[str]) -> Figure:
                 "hovertemplate": f"%{{text}}<br>rate %{{x}}, loss {place}<extra></extra>",
             }
             if place == "%{y}":
-                y = numbers([verdict.profile.final_loss for verdict, _ in group])
+                y = numbers([verdict.final_loss for verdict, _ in group])
                 panel.add("scatter", status, x=x, y=y, mode="markers", **points)
             else:
                 panel.pinned(status, x, 0 if place == "0" else 1, **points)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
-from ...analytics.training import in_execution_order
+from ...analytics.history import in_execution_order
 from ...records import ACTIVATIONS, HISTOGRAM_BINS, LAYERS, PARAMETERS, STEPS, WEIGHTS, Record
 from ...store import Store
 from ...store.tables import TABLES

@@ -8,43 +8,68 @@ import numpy as np
 import pandas as pd
 
 from ..records import INPUT, NON_FINITE, Event, Role, Row
+from .rows import FindingRow, Stream
 
 _LIVE_PATIENCE = 3  # times as many steps, since a run that is still going may yet pick up
 
 
-class Training:
+class History:
     """Frames hold rows of the records of the same names. Parameters and activations may be thinned to some steps."""
 
     def __init__(
         self,
-        stream: Row,
+        stream: Stream,
         steps: pd.DataFrame,
         parameters: pd.DataFrame,
         activations: pd.DataFrame,
         layers: pd.DataFrame,
         weights: pd.DataFrame,
         events: pd.DataFrame,
+        signals: pd.DataFrame,
         ended: bool = False,
     ) -> None:
         self.stream, self.steps, self.parameters, self.activations = stream, steps, parameters, activations
-        self.events, self._described = events, (layers, weights)
+        self.events, self.signals, self._described = events, signals, (layers, weights)
         self.finished = ended or bool((events["kind"] == Event.ENDED).any())
         self.first_step = int(stream["first_step"])
         self.last_step = int(steps["step"].iloc[-1]) if len(steps) else self.first_step - 1
         self.length = self.last_step + 1 - self.first_step
-        self.others: list[Training] = []  # the other streams of its attempt
+        self.others: list[History] = []  # those that trained beside it
+        self.attempts: list[Stream] = [stream]  # whose steps it holds, each up to the next one's first
         self.saves: list[Row] = []  # its rows of `SAVES`
         self.failed_rules: list[str] = []
-        self.findings: list[Row] | None = None  # once it has been judged
+        self.findings: list[FindingRow] | None = None  # once it has been judged
+        self._whole: History | None = None
         self._grids: dict[tuple[str, str], pd.DataFrame] = {}
 
-    def until(self, step: int, ended: bool = True) -> "Training":
+    @property
+    def frames(self) -> tuple[pd.DataFrame, ...]:
+        """In the order of the constructor's arguments."""
+        return self.steps, self.parameters, self.activations, *self._described, self.events, self.signals
+
+    @property
+    def whole(self) -> "History":
+        """With the steps of the earlier attempts that led to it."""
+        return self._whole or self
+
+    @whole.setter
+    def whole(self, history: "History") -> None:
+        self._whole = None if history is self else history
+
+    def until(self, step: int) -> "History":
         """The record up to and including a step."""
-        frames = (self.steps, self.parameters, self.activations, *self._described, self.events)
-        steps, parameters, activations, layers, weights, events = (frame[frame["step"] <= step] for frame in frames)
-        part = Training(self.stream, steps, parameters, activations, layers, weights, events, ended)
-        part.others, part.failed_rules = self.others, self.failed_rules
+        frames: Any = (frame[frame["step"] <= step] for frame in self.frames)
+        part = History(self.stream, *frames)
+        part.finished, part.others, part.failed_rules = True, self.others, self.failed_rules
         return part
+
+    def time_of(self, step: int) -> float:
+        """That of the nearest step, for one that was not recorded."""
+        place = np.clip(np.searchsorted(self.steps["step"], step), 0, len(self.steps) - 1)
+        return float(self.steps["time"].iloc[place])
+
+    def attempt_at(self, step: int) -> Stream:
+        return next((stream for stream in reversed(self.attempts) if stream["first_step"] <= step), self.attempts[0])
 
     def lasted(self, steps: int) -> bool:
         """Whether it has had time to show what takes this many steps. One that is still going is given longer."""

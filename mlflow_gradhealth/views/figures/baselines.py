@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ...analytics.contrast import Contrast
+from ...analytics.comparison import BaselineComparison
 from ...records import Row
 from .extract import STATISTICS
 from .marks import Mark, Series, marks_of, series_of
@@ -18,39 +18,39 @@ _STRETCHES = 300
 _DEPTH = 1000
 
 
-def curves(sheet: Sheet, contrast: Contrast, findings: Sequence[Row]) -> None:
+def curves(sheet: Sheet, comparison: BaselineComparison, findings: Sequence[Row]) -> None:
     """Three panels: loss, learning rate and gradient norm."""
-    steps = contrast.training.steps
+    steps = comparison.history.steps
     for place, (column, title) in enumerate(CURVES.items()):
         ours, panel = series_of(steps, column).thinned(_STRETCHES), sheet.panel(title)
-        theirs = pd.concat([other.taken[column].astype(float) for other in contrast.baselines])
+        theirs = pd.concat([other.taken[column].astype(float) for other in comparison.baselines])
         _over_time(panel, ours, theirs, _STRETCHES // 3)
         mark_onsets(panel, findings, steps["step"].iloc[[0, -1]].tolist(), named=not place)
 
 
-def through_depth(sheet: Sheet, contrast: Contrast, findings: Sequence[Row]) -> None:
+def through_depth(sheet: Sheet, comparison: BaselineComparison, findings: Sequence[Row]) -> None:
     """Three panels, by layer: initial weights side by side, and the typical gradient and update after the onset."""
-    names = contrast.training.main_parameters
-    x, t = np.array(labels(names), dtype=object), contrast.training
+    names = comparison.history.main_parameters
+    x, h = np.array(labels(names), dtype=object), comparison.history
     parameters = list(names.values())
-    ours = t.initial["weight_std"].reindex(parameters).to_numpy(float)
-    theirs = contrast.their_initial("weight_std").reindex(parameters).astype(float)
+    ours = h.initial["weight_std"].reindex(parameters).to_numpy(float)
+    theirs = comparison.their_initial("weight_std").reindex(parameters).astype(float)
     panel = sheet.panel("Initial weight std")
     panel.x |= category_axis(x.tolist(), 12)
     panel.y |= scale(ours, theirs)
     hover = "%{x}: %{y}<extra>%{fullData.name}</extra>"
     for name, values, colour in ((BASELINES, theirs.mean(axis=1), GREY), (RUN, ours, BLUE)):
         panel.add("bar", name, x=x.tolist(), y=numbers(values), marker={"color": colour}, hovertemplate=hover)
-    panel.edge(Series(x, ours, marks_of(ours, t.initial["weight_state"].reindex(parameters))))
+    panel.edge(Series(x, ours, marks_of(ours, h.initial["weight_state"].reindex(parameters))))
 
     onset = first_onset(findings) or 0
-    since = max(onset, contrast.since) if onset <= contrast.until else contrast.since
+    since = max(onset, comparison.since) if onset <= comparison.until else comparison.since
     for column in _BY_LAYER:
-        grid = _within(t.parameter(column), since, contrast.until)[parameters]
-        states = _within(t.parameter("grad_state"), since, contrast.until)[parameters]
+        grid = _within(h.parameter(column), since, comparison.until)[parameters]
+        states = _within(h.parameter("grad_state"), since, comparison.until)[parameters]
         ours = grid.median().to_numpy(float)
         marks = marks_of(ours, states.iloc[-1] if len(states) else None)
-        typical = [_within(other, since, contrast.until)[parameters].median() for other in contrast.theirs(column)]
+        typical = [_within(other, since, comparison.until)[parameters].median() for other in comparison.theirs(column)]
         theirs = pd.concat(typical, axis=1).astype(float)
         panel = sheet.panel(f"{STATISTICS[column].label}, median from step {since:,}")
         panel.x |= category_axis(x.tolist(), 12)
@@ -59,39 +59,39 @@ def through_depth(sheet: Sheet, contrast: Contrast, findings: Sequence[Row]) -> 
         panel.line(Series(x, ours, marks), RUN, dots=len(x) <= 60)
 
 
-def one_layer(sheet: Sheet, contrast: Contrast, findings: Sequence[Row], layer: str) -> None:
+def one_layer(sheet: Sheet, comparison: BaselineComparison, findings: Sequence[Row], layer: str) -> None:
     """Three panels, by step: a layer's weights, gradient and update."""
-    parameter, t = contrast.training.main_parameters[layer], contrast.training
+    parameter, h = comparison.history.main_parameters[layer], comparison.history
     for column in ("weight_std", *_BY_LAYER):
-        statistic, ours = STATISTICS[column], t.parameter(column)[parameter]
+        statistic, ours = STATISTICS[column], h.parameter(column)[parameter]
         values = ours.to_numpy(float)
-        series = Series(ours.index.to_numpy(), values, marks_of(values, t.parameter(statistic.state)[parameter]))
+        series = Series(ours.index.to_numpy(), values, marks_of(values, h.parameter(statistic.state)[parameter]))
         # Baselines have detail steps of their own, so each is read off at the steps of all.
-        theirs = pd.concat([other[parameter].astype(float) for other in contrast.theirs(column)], axis=1).sort_index()
+        theirs = pd.concat([other[parameter].astype(float) for other in comparison.theirs(column)], axis=1).sort_index()
         theirs = theirs.interpolate("index", limit_area="inside") if len(theirs) else theirs
         panel = sheet.panel(f"{statistic.label} of {short(parameter, 24)}")
         _over_time(panel, series, pd.concat([one for _, one in theirs.items()]), _STRETCHES)
-        mark_onsets(panel, findings, [t.first_step, t.last_step])
+        mark_onsets(panel, findings, [h.first_step, h.last_step])
 
 
-def telling_layer(contrast: Contrast, findings: Sequence[Row]) -> str | None:
+def telling_layer(comparison: BaselineComparison, findings: Sequence[Row]) -> str | None:
     """The layer that a finding names, else the first."""
-    layers = contrast.training.main_parameters
+    layers = comparison.history.main_parameters
     return next((row["layer"] for row in findings if row["layer"] in layers), next(iter(layers), None))
 
 
-def figure(name: str, contrast: Contrast, findings: Sequence[Row], layer: str | None = None) -> Figure:
+def figure(name: str, comparison: BaselineComparison, findings: Sequence[Row], layer: str | None = None) -> Figure:
     """One row of panels: `curves`, `depth` or `layer`."""
     sheet = Sheet(1, 3, height=210)
-    layer = layer if layer in contrast.training.main_parameters else telling_layer(contrast, findings)
+    layer = layer if layer in comparison.history.main_parameters else telling_layer(comparison, findings)
     if name == "curves":
-        curves(sheet, contrast, findings)
+        curves(sheet, comparison, findings)
     elif layer is None:
         return empty("No layer with weights was recorded.")
     elif name == "depth":
-        through_depth(sheet, contrast, findings)
+        through_depth(sheet, comparison, findings)
     else:
-        one_layer(sheet, contrast, findings, layer)
+        one_layer(sheet, comparison, findings, layer)
     return sheet.figure()
 
 

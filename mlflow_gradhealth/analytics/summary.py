@@ -1,0 +1,110 @@
+"""A run's architecture, recipe and outcome. It travels as a tag, so that others need not download the record."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..criterion import Criterion
+from . import fits
+from .description import is_validation_loss
+from .fits import Clock, Fit
+from .profile import Profile, profile_of, rules_version
+from .reader import Reader
+from .rows import Run
+from .scores import Score
+
+_FORMAT = 1
+_MOST_FITS = 4  # the last ones of a run
+_LONGEST_TAG = 5000  # that every MLflow 3 takes
+_VERDICT_SECONDS = 120  # from a trainer's verdict to the end of its run, at most
+
+
+@dataclass(frozen=True)
+class Summary:
+    fits: Sequence[Fit]
+    clean: bool  # its record is whole, and has no warning of its own
+    stamp: str  # stands for what MLflow said of the run when this was made
+    judged: float | None = None  # when its trainer chose its baselines
+    version: str = ""
+
+    def dump(self) -> str:
+        return json.dumps(
+            [_FORMAT, self.version, self.stamp, self.judged, self.clean, self.fits], separators=(",", ":")
+        )
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Summary | None":
+        """None for one that a later release wrote, or a person edited."""
+        try:
+            form, version, stamp, judged, clean, listed = json.loads(text or "")
+            return cls([Fit.parse(one) for one in listed], clean, stamp, judged, version) if form == _FORMAT else None
+        except (ValueError, TypeError, AttributeError):
+            return None
+
+    def as_tag(self, judged: float | None) -> str:
+        """Empty if it does not fit. Without the version, so that an upgrade rewrites only the tags that it changes."""
+        text = replace(self, judged=judged, version="").dump()
+        return text if len(text) <= _LONGEST_TAG else ""
+
+
+def stamp_of(run: Run) -> str:
+    said = f"{run['expected_chunks']}{run['metrics']}{run['experiment_options']}"
+    return hashlib.sha256(said.encode(errors="replace")).hexdigest()[:12]
+
+
+def judged_at(run: Run) -> float | None:
+    """A trainer gives its verdict just before its run ends. A run that ended in between is no baseline for it."""
+    try:
+        judged = float(json.loads(run["tagged_summary"] or "")[3])
+    except (ValueError, TypeError, LookupError):
+        return None
+    return judged if run["end_time"] and 0 <= run["end_time"] - judged < _VERDICT_SECONDS else None
+
+
+def criterion_of(run: Run, profile: Profile, given: Criterion | None = None) -> Criterion:
+    """That given in the call, else to `autolog()`, else by the experiment's tags."""
+    recorded = profile.criterion.over(Criterion.from_options(json.loads(run["experiment_options"] or "{}")))
+    return given.over(recorded) if given else recorded
+
+
+def fits_of(reader: Reader, run: Run, profile: Profile, metric: str | None = None) -> list[Fit]:
+    """All of them, scored by the run's own metrics and by this one. `run` has been `filled`."""
+    found, clocks = [Fit.parse(fit) for fit, _ in profile.fits], [Clock(*clock) for _, clock in profile.fits]
+    curves = json.loads(run["curves"] or "{}")
+    if metric and metric not in curves:
+        curves[metric] = reader.curve(run, metric)
+    for key, points in sorted(curves.items()):
+        found = fits.scored(found, clocks, key, points, is_validation_loss(key))
+    return found
+
+
+def known_summary(run: Run) -> Summary | None:
+    """The one that the store or the run's tag has, if it is up to date."""
+    stamp, stored = stamp_of(run), Summary.parse(run["summary"])
+    if stored and (stored.stamp, stored.version) == (stamp, rules_version()):
+        return replace(stored, clean=False) if run["missing"] else stored
+    tagged = Summary.parse(run["tagged_summary"])
+    return tagged if tagged and tagged.stamp == stamp and not run["whole"] else None
+
+
+def summary_of(reader: Reader, run: Run, profile: Profile | None = None) -> Summary:
+    """From the record. `run` has been `filled`."""
+    stamp, stored = stamp_of(run), Summary.parse(run["summary"])
+    if not (stored and (stored.stamp, stored.version) == (stamp, rules_version())):
+        profile = profile or profile_of(reader, run)
+        last = [fit._replace(streams=fit.streams[:1]) for fit in fits_of(reader, run, profile)[-_MOST_FITS:]]
+        stored = Summary(last, profile.clean, stamp, version=rules_version())
+        run["summary"] = stored.dump()
+        reader.store.update_runs([{"run_id": run["run_id"], "summary": run["summary"]}])
+    return replace(stored, clean=False) if run["missing"] else stored
+
+
+def with_metric(run: Run, listed: Sequence[Fit], metric: str | None) -> Sequence[Fit]:
+    """A run that was recorded under another metric is scored by the last value, which a search gives."""
+    if not metric or not listed or any(metric in fit.metrics for fit in listed):
+        return listed
+    if (value := json.loads(run["metrics"] or "{}").get(metric)) is None:
+        return listed
+    last = listed[-1]
+    return [*listed[:-1], last._replace(metrics={metric: Score([last.steps], [float(value)], None, 0.0)})]
