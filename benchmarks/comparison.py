@@ -1,4 +1,7 @@
-"""Scores comparison with baselines: `python -m benchmarks.comparison`. See docs/benchmarks.md."""
+"""Scores comparison with baselines: `python -m benchmarks.comparison`. See docs/benchmarks.md.
+
+It has two parts: single changes against given baselines, and whole experiments with none given.
+"""
 
 from functools import partial
 
@@ -7,13 +10,15 @@ import pandas as pd
 
 import mlflow_gradhealth
 
-from . import regressions, workers
+from . import experiments, regressions, workers
+from .experiments import scoring, summary
 from .recording import RESULTS, Archive
 
 BASELINE_SEEDS, FIRST_SEED = (0, 1, 2), 10
+PARTS = ("changes", "experiments")
 
 
-def rows_of(framework: str, seeds: int, held_out: bool) -> list[dict]:
+def change_rows(framework: str, seeds: int, held_out: bool) -> list[dict]:
     archive, rows = Archive(RESULTS / f"regressions-{framework}"), []
     for subject in regressions.load(framework):
         subject.prepare()
@@ -44,18 +49,48 @@ def score(rows: pd.DataFrame) -> pd.Series:
     )
 
 
-@click.command()
-@click.option("--seeds", default=2)
-@click.option("--held-out/--no-held-out", default=True)
-@workers.options
-def main(frameworks, seeds, held_out, misses, worker):
-    rows = workers.gather("comparison", partial(rows_of, seeds=seeds, held_out=held_out), frameworks, worker)
+def show_changes(rows: pd.DataFrame, misses: bool) -> None:
     groups = {"all": rows, "tuning": rows[~rows["held_out"]], "held out": rows[rows["held_out"]]}
     groups |= {f"{count} baseline(s)": group for count, group in rows.groupby("baselines")}
     print(pd.DataFrame({name: score(group) for name, group in groups.items() if len(group)}).T.to_string())
     wrong = rows[(rows["wanted"] != rows["said"]) & (misses | ~rows["held_out"])]
     for change, group in wrong.groupby("change"):
         print(f"{change}: said {list(group['said'])}, not {group['wanted'].iloc[0]}")
+
+
+@click.command()
+@click.option("--only", type=click.Choice(PARTS), help="Run one part.")
+@click.option(
+    "--experiment",
+    "names",
+    multiple=True,
+    type=click.Choice(list(experiments.CATALOGUE)),
+    help="Run only this experiment, and no changes. May be repeated.",
+)
+@click.option("--seeds", default=2, help="Runs of each change.")
+@click.option("--held-out/--no-held-out", default=True)
+@workers.options
+def main(frameworks, only, names, seeds, held_out, misses, worker):
+    if names and only == "changes":
+        raise click.UsageError("--experiment does not go with --only changes.")
+    parts = {
+        "changes": (partial(change_rows, seeds=seeds, held_out=held_out), partial(show_changes, misses=misses)),
+        "experiments": (partial(scoring.rows_of, names=dict.fromkeys(names or experiments.CATALOGUE)), summary.show),
+    }
+    if only := "experiments" if names else only:
+        parts = {only: parts[only]}
+
+    def rows_of(framework: str) -> list[dict]:
+        # Nested, so that the parts' columns stay apart and keep their types.
+        return [{"part": part, "row": row} for part, (rows, _) in parts.items() for row in rows(framework)]
+
+    gathered = workers.gather("comparison", rows_of, frameworks, worker)
+    if gathered.empty:
+        raise click.UsageError("None of these experiments is in this framework.")
+    for part, group in gathered.groupby("part"):
+        print(f"\n{part.capitalize()}")
+        _, show = parts[part]
+        show(pd.DataFrame(list(group["row"])))
 
 
 if __name__ == "__main__":
