@@ -18,17 +18,44 @@ from .history import History
 
 T = TypeVar("T")
 PATIENCE = 50  # steps before slow learning counts as harm
+LASTING = 10  # steps before a state counts as more than a passing one
+SETTLING = 20  # steps that it takes to read the level of a noisy loss or gradient
+ENDING = 0.1  # share of the run that shows how it ended
+LR_CHANGE = 2  # a factor in the learning rate that accounts for a jump in something else
 DYING, SATURATING = (Nonlinearity.RELU, Nonlinearity.LEAKY), (Nonlinearity.TANH, Nonlinearity.SIGMOID)
 
+# Levels of learning, for `learnt` and `struggling`: the share of the first loss that is gone.
+NOT_LEARNT = 0.05
+HARDLY_LEARNT = 0.1
+QUARTER_LEARNT = 0.25
+PARTLY_LEARNT = 0.3
+HALF_LEARNT = 0.5
+MOSTLY_LEARNT = 0.7
+WELL_LEARNT = 0.8
+NEARLY_SOLVED = 0.9
+SOLVED = 0.98
+
 _FAINT = 0.03  # of an output's size: with less variation over the samples, it ignores the input
-_JUMP = 3  # times the highest rate so far
-_WARM_UP = 10  # steps in which a rising rate may multiply that quickly
+_JUMP = 3  # times the highest learning rate so far
+_WARM_UP = 10  # steps in which a rising learning rate may multiply that quickly
 _LONG_TAIL = 1.5  # standard deviations beyond the largest that a normal draw of that size should have
-_MOST_MATRICES = 0.6
+_MOST_MATRICES = 0.6  # share of the weight matrices
 _FIRST_LOSSES = 5  # that are looked for among another optimizer's
 _GENTLE = 0.01  # an update against the weights that is too small to raise a loss
 _BLOCKS, _CLEAR_RISE, _STANDARD_ERRORS = 6, 0.3, 5  # stretches of the run; a rise in the loss, as a share and in noise
 _NO_VARIATION = 1e-4  # as `_FAINT`, where the loss gives no scale for it
+_FEWEST_SAMPLES = 4  # in a batch, to show whether the output varies
+_ERROR_CAP = 10  # times the output's size: a larger error is no scale for its variation
+_RECENT, _NOW = 0.25, 0.15  # shares of the run, counted from its end
+_FEWEST_ROWS = 3  # steps that it takes to say how things stand at the end
+_WAKING, _WAKING_LIVE = 3, 8  # detail steps, in a finished run and in one that is still going
+_NEAR_CHANCE, _NEAR_BINARY_CHANCE = 0.12, 0.04  # shares of the loss of a guess
+_PLATEAU, _FEWEST_LOSSES = 1.05, 4  # an earlier loss over the final one; steps that are too few to show it
+# The largest weight that an initialiser draws, in standard deviations.
+_UNIFORM_REACH, _SMALL_UNIFORM_REACH = 2.0, 1.9  # a uniform draw reaches 1.73
+_TRUNCATED_REACH = (2.1, 2.35)  # a normal one that is cut at 2 sigma reaches 2.27
+_UNIFORM_ENTRIES, _TRUNCATED_ENTRIES = 200, 1000  # in a smaller matrix, any draw may stay within those bounds
+_DEFAULT_BOUND = 1.0001  # PyTorch's default, times the root of the fan-in, with room for rounding
 
 
 def once(feature: Callable[[History], T]) -> Callable[[History], T]:
@@ -54,14 +81,15 @@ def median(grid: Any, axis: int = 0) -> pd.Series:
     return pd.Series((values[(count - 1) // 2, columns] + values[count // 2, columns]) / 2, index=index)
 
 
-def recent(grid: Any, h: History, share: float = 0.25) -> Any:
+def recent(grid: Any, h: History, share: float = _RECENT) -> Any:
     """The rows of the last part of the run, and at least three."""
-    return grid.iloc[min(int(np.searchsorted(grid.index, h.last_step - share * h.length)), max(len(grid) - 3, 0)) :]
+    start = int(np.searchsorted(grid.index, h.last_step - share * h.length))
+    return grid.iloc[min(start, max(len(grid) - _FEWEST_ROWS, 0)) :]
 
 
 def level_now(shares: pd.DataFrame, h: History) -> pd.Series:
     """By layer: the typical share of its units that are dead, or saturated, near the end."""
-    return median(recent(shares, h, 0.15))
+    return median(recent(shares, h, _NOW))
 
 
 def since(holds: pd.Series) -> int:
@@ -84,9 +112,9 @@ def _opposed(h: History, other: History) -> bool:
     """Another kind of model trains beside it, on another loss. An ensemble's are alike; two optimizers share one."""
     if not (len(other.steps) and len(other.trained) and other.stream["optimizer"] and h.stream["optimizer"]):
         return False
-    if other.time_of(other.last_step) < h.time_of(h.first_step) or h.time_of(h.last_step) < other.time_of(
-        other.first_step
-    ):
+    ended_before = other.time_of(other.last_step) < h.time_of(h.first_step)
+    began_after = h.time_of(h.last_step) < other.time_of(other.first_step)
+    if ended_before or began_after:
         return False
     shapes, other_shapes = (sorted(one.weights.loc[one.trained, "shape"]) for one in (h, other))
     return shapes != other_shapes and not h.loss.head(_FIRST_LOSSES).isin(other.loss).any()
@@ -116,11 +144,11 @@ def learnt(h: History, share: float) -> bool:
     return gain(h) > share
 
 
-def loss_before(h: History, step: int, steps: int = 20) -> float:
+def loss_before(h: History, step: int, steps: int = SETTLING) -> float:
     return float(h.loss.loc[: step - 1].tail(steps).median())
 
 
-def gradient_stopped(h: History, steps: int = 3) -> bool:
+def gradient_stopped(h: History, steps: int = _FEWEST_ROWS) -> bool:
     """Whether the whole gradient was exactly zero on the last steps. One that was NaN or not seen is not zero."""
     norms = h.finite("grad_norm").tail(steps)
     return len(norms) > 0 and bool(norms.eq(0).all())
@@ -128,7 +156,7 @@ def gradient_stopped(h: History, steps: int = 3) -> bool:
 
 def steps_to_wake(h: History) -> int:
     """Detail steps in which what starts at zero on purpose should have begun to move."""
-    return 3 if h.finished else 8
+    return _WAKING if h.finished else _WAKING_LIVE
 
 
 def chance(h: History) -> float:
@@ -138,13 +166,13 @@ def chance(h: History) -> float:
 
 def at_chance(h: History, loss: float) -> bool:
     # With one or two outputs it may well be a regression, whose loss is near that only by accident.
-    return abs(loss / chance(h) - 1) < (0.12 if chance(h) > 1 else 0.04)
+    return abs(loss / chance(h) - 1) < (_NEAR_CHANCE if chance(h) > 1 else _NEAR_BINARY_CHANCE)
 
 
 @once
 def constant_output(h: History) -> bool:
     """Whether the output hardly depends on the input. The loss may still have fallen, by learning the mean."""
-    if h.output is None or not h.lasted(PATIENCE) or h.first_pass.at[h.output, "samples"] < 4:
+    if h.output is None or not h.lasted(PATIENCE) or h.first_pass.at[h.output, "samples"] < _FEWEST_SAMPLES:
         return False
     spread, mean, std = (recent(h.activation(name)[h.output].dropna(), h) for name in ("unit_range", "mean", "std"))
     if INPUT in h.first_pass.index and not h.activation("unit_range")[INPUT].max() > 0:
@@ -154,11 +182,11 @@ def constant_output(h: History) -> bool:
     size = np.hypot(mean, std).median()
     if not loss_is_progress(h):
         return bool(spread.median() <= _NO_VARIATION * size)
-    scale = size if squeezed else min(error, 10 * size) or size
-    return bool(spread.median() <= _FAINT * scale and not learnt(h, 0.98))
+    scale = size if squeezed else min(error, _ERROR_CAP * size) or size
+    return bool(spread.median() <= _FAINT * scale and not learnt(h, SOLVED))
 
 
-def struggling(h: History, *, below: float = 0.3) -> bool:
+def struggling(h: History, *, below: float = PARTLY_LEARNT) -> bool:
     """Whether it has had time to learn, and has not lost this share of its loss or has learnt only a constant."""
     if not h.lasted(PATIENCE):
         return False
@@ -171,11 +199,11 @@ def struggling(h: History, *, below: float = 0.3) -> bool:
 def _plateau(h: History) -> bool:
     """Whether the loss has fallen by less than 5% since the run's third quarter."""
     half = h.loss[h.loss.index > h.first_step + h.length / 2]
-    return len(half) > 4 and half.iloc[: len(half) // 2].median() < 1.05 * h.final_loss
+    return len(half) > _FEWEST_LOSSES and half.iloc[: len(half) // 2].median() < _PLATEAU * h.final_loss
 
 
 def main_weights(h: History) -> pd.Index:
-    """The matrices, or in a model that has none, all that is trained."""
+    """The weight matrices, or in a model that has none, all that is trained."""
     return h.matrices if len(h.matrices) else h.trained
 
 
@@ -188,15 +216,15 @@ def updates(h: History) -> pd.Series:
 
 
 def raised_at(h: History) -> int | None:
-    """The step at which the rate jumped far above all that it had been."""
-    rate = h.finite("lr")
-    jumps = rate.index[(rate > _JUMP * rate.cummax().shift()) & (rate.index > h.first_step + _WARM_UP)]
+    """The step at which the learning rate jumped far above all that it had been."""
+    lr = h.finite("lr")
+    jumps = lr.index[(lr > _JUMP * lr.cummax().shift()) & (lr.index > h.first_step + _WARM_UP)]
     return int(jumps[0]) if len(jumps) else None
 
 
 @once
 def fresh(h: History) -> pd.Series:
-    """By matrix: whether its first weights look drawn at random. Training leaves tails that no initialiser has."""
+    """By weight matrix: whether it looks drawn at random at first. Training leaves tails that no initialiser has."""
     rows = h.initial[h.initial["matrix"]]
     reach = (rows["weight_max"] - rows["weight_mean"].abs()) / rows["weight_std"]
     return ~(reach > np.sqrt(2 * np.log(rows["size"].astype(float))) + _LONG_TAIL)
@@ -204,12 +232,12 @@ def fresh(h: History) -> pd.Series:
 
 @once
 def untouched(h: History) -> pd.Series:
-    """By matrix: whether it surely was never trained. It has an initialiser's hard bounds, or a bias of zeros."""
+    """By weight matrix: whether it surely was never trained. It has an initialiser's bounds, or a bias of zeros."""
     rows = h.initial
     reach = rows["weight_max"] / rows["weight_std"]
-    bounded = reach < np.where(rows["size"] > 200, 2.0, 1.9)  # a uniform draw reaches 1.73
-    bounded |= reach.between(2.1, 2.35) & (rows["size"] > 1000)  # a normal one that is cut at 2 sigma reaches 2.27
-    bounded |= rows["weight_max"] * np.sqrt(rows["fan_in"].astype(float)) <= 1.0001  # PyTorch's default
+    bounded = reach < np.where(rows["size"] > _UNIFORM_ENTRIES, _UNIFORM_REACH, _SMALL_UNIFORM_REACH)
+    bounded |= reach.between(*_TRUNCATED_REACH) & (rows["size"] > _TRUNCATED_ENTRIES)
+    bounded |= rows["weight_max"] * np.sqrt(rows["fan_in"].astype(float)) <= _DEFAULT_BOUND
     blank = rows["layer"].isin(rows["layer"][~rows["matrix"] & (rows["weight_norm"] == 0)])
     return ((bounded | blank) & fresh(h).reindex(rows.index, fill_value=False))[rows["matrix"]]
 
@@ -227,8 +255,8 @@ def flat_at_first(h: History) -> pd.Series:
     return h.first_pass["saturated_fraction"][h.first_pass["curve"].isin(SATURATING)].dropna()
 
 
-def ending_in(h: History, *curves: Nonlinearity) -> pd.Index:
-    """The layers that end in one of these curves, and that the gradient is not known to pass by."""
+def ending_in(h: History, *nonlinearities: Nonlinearity) -> pd.Index:
+    """The layers that end in one of these nonlinearities, and that the gradient is not known to pass by."""
     names = h.activation("std").columns
-    names = names[h.layers.loc[names, "curve"].isin(curves).to_numpy()]
+    names = names[h.layers.loc[names, "curve"].isin(nonlinearities).to_numpy()]
     return names[h.activation("grad_state")[names].fillna("none").ne("none").any().to_numpy()]

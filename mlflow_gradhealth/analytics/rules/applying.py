@@ -5,12 +5,16 @@ from collections.abc import Iterator
 import pandas as pd
 
 from .. import features, wording
+from ..features import HALF_LEARNT
 from ..findings import CRITICAL, WARNING, Evidence, Finding, Stage
 from ..history import History
 from ..wording import num
 from .registry import rule
 
 _REPEATS = 5  # steps with the very same gradient, where backward passes cannot be counted
+_FEWEST_STEPS = 3  # to show a gradient that repeats
+_TRAVELLED = 0.01  # of their size: weights that have moved this far would have another gradient
+_WHOLE_MODEL = 0.8  # share of the parameters, above which a finding names no layer
 _CUT, _CUT_TO_NOTHING = 0.2, 0.01  # shares of the gradient's norm that clipping leaves
 _SMALL, _TINY = 1e-3, 1e-4  # updates against the weights, where 0.001 to 0.01 is usual
 
@@ -29,7 +33,7 @@ def _never_cleared(h: History) -> Finding | None:
     if (names := carried.columns[(carried > 0).all()]).empty:
         return None
     layers, norm = h.layers_of(names), h.finite("grad_norm")
-    everything = len(names) >= (carried > 0).any().sum() > 0.8 * carried.shape[1]
+    everything = len(names) >= (carried > 0).any().sum() > _WHOLE_MODEL * carried.shape[1]
     whose = "The gradients" if everything else f"The gradients of {wording.layers(layers)}"
     course = f" Their norm went from {num(norm.iloc[0])} to {num(norm.iloc[-1])}." if len(norm) else ""
     return Finding(
@@ -45,7 +49,7 @@ def _never_cleared(h: History) -> Finding | None:
 def _never_recomputed(h: History) -> Finding | None:
     norm = h.finite("grad_norm")
     same = (norm == norm.shift()) & (norm > 0)
-    if len(norm) < 3 or not same.iloc[-1]:
+    if len(norm) < _FEWEST_STEPS or not same.iloc[-1]:
         return None
     onset = features.since(same)
     passes = h.taken.loc[onset:, "backward_passes"]
@@ -68,7 +72,7 @@ def _looks_replayed(h: History, onset: int, passes: pd.Series) -> bool:
     # A loss that is linear in the weights has a constant gradient too, but it falls.
     improving = len(loss) > 1 and loss.iloc[-1] < loss.iloc[0]
     travelled = features.updates(h).loc[onset:].median() * len(passes)
-    return uncounted and len(passes) >= _REPEATS and not improving and travelled > 0.01
+    return uncounted and len(passes) >= _REPEATS and not improving and travelled > _TRAVELLED
 
 
 @rule("over-clipped", Stage.OPTIMIZER)
@@ -82,7 +86,8 @@ def over_clipped(h: History) -> Iterator[Finding]:
     if len(kept) < len(h.taken) / 2 or not kept.median() < _CUT:
         return
     starved = update < _SMALL and update / kept.median() > _TINY  # unclipped, they would have been of a usual size
-    if starved and features.struggling(h, below=0.5) and (features.from_scratch(h) or kept.median() < _CUT_TO_NOTHING):
+    harmed = starved and features.struggling(h, below=HALF_LEARNT)
+    if harmed and (features.from_scratch(h) or kept.median() < _CUT_TO_NOTHING):
         yield Finding(
             WARNING,
             None,

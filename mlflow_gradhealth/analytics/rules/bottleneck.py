@@ -15,6 +15,8 @@ _NARROW = 1 / 16  # share of its inputs that a max or top-k picks. Pooling over 
 # Shares of a layer's units that get no gradient on a step.
 _IDLE, _IDLE_AT_FIRST = 0.6, 0.5  # where a narrow selection is seen after it
 _NEARLY_ALL = 0.9  # where none is
+_DUE_TO_DEAD = 0.5  # share of the idle units: with more of them dead, that is why they are idle
+_FIRST_STEPS = 3  # detail steps that show how it began
 
 
 @rule("gradient-bottleneck", Stage.GRAPH)
@@ -27,7 +29,7 @@ def gradient_bottleneck(h: History) -> Iterator[Finding]:
     dense = h.matrices_where("role", Role.DENSE, Role.CONV)
     idle = h.parameter("grad_zero_units")[dense].where(h.parameter("grad_norm")[dense] > 0)
     typical = features.median(idle)
-    if not (found := _choked(h, typical, features.median(idle.iloc[:3]))):
+    if not (found := _choked(h, typical, features.median(idle.iloc[:_FIRST_STEPS]))):
         return
     name, event = next(iter(found.items()))
     layers, size = h.layers_of(list(found)), h.weights.at[name, "size"]
@@ -46,14 +48,14 @@ def gradient_bottleneck(h: History) -> Iterator[Finding]:
 
 
 def _choked(h: History, typical: pd.Series, at_first: pd.Series) -> dict[str, Any]:
-    """The matrices whose idle units are due to what follows them, each with the selection, if that was seen."""
+    """The weight matrices whose idle units are due to what follows them, each with the selection, if that was seen."""
     selections = {event.layer: event for event in h.events_of(Event.SELECTION) if (event.value or 0) <= _NARROW}
     dead = h.activation("dead_fraction")[features.ending_in(h, Nonlinearity.RELU)].max()
     found = {}
     for name in typical.index[(typical >= _IDLE) & (at_first >= _IDLE_AT_FIRST)]:
         block, hidden = _block(h, h.layer_of(name))
         event = next((selections[layer] for layer in block if layer in selections), None)
-        switched_off = dead.reindex(block).max() > 0.5 * typical[name]
+        switched_off = dead.reindex(block).max() > _DUE_TO_DEAD * typical[name]
         nearly_all = typical[name] >= _NEARLY_ALL and at_first[name] >= _NEARLY_ALL
         if not switched_off and (event or (hidden and nearly_all)):
             found[name] = event

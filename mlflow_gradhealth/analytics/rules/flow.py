@@ -7,6 +7,7 @@ import pandas as pd
 
 from ...records import Event, Role
 from .. import features, wording
+from ..features import MOSTLY_LEARNT, NEARLY_SOLVED
 from ..findings import CRITICAL, INFO, WARNING, Evidence, Finding, Harm, Stage
 from ..history import History
 from .registry import rule
@@ -22,7 +23,7 @@ def _lasting(h: History, holds: pd.DataFrame, fewest: int) -> tuple[pd.Index, in
     """The columns for which a condition has always held, or else for long of late, and since which step."""
     if len(holds) >= fewest and holds.all().any():
         return holds.columns[holds.all()], int(holds.index[0])
-    late = features.recent(holds, h, 0.1)
+    late = features.recent(holds, h, features.ENDING)
     late = holds.iloc[-max(len(late), _BY_CHANCE) :]
     names = holds.columns[late.all()] if len(holds) > _BY_CHANCE else holds.columns[:0]
     return names, features.since(holds[names].all(axis=1)) if len(names) else 0
@@ -97,7 +98,7 @@ def _cut_matters(h: History, cut: pd.Index, missed: pd.Index, trained: pd.Index)
     """Whether `cut` is more than a small side branch. `missed` are all that get no gradient, running or not."""
     rows = h.weights.loc[cut]
     whole = [layer for layer in h.layers_of(cut) if h.weights.index[h.weights["layer"] == layer].isin(missed).all()]
-    # A standard layer whose other parameters get a gradient is in use, so its matrix should get one too.
+    # A standard layer whose other parameters get a gradient is in use, so its weight matrix should get one too.
     torn = (rows["matrix"] & rows["role"].ne(Role.OTHER) & ~rows["layer"].isin(whole)).any()
     share = rows["size"].sum() / h.weights.loc[trained, "size"].sum()
     if torn or _on_the_trunk(h, cut):
@@ -108,7 +109,7 @@ def _cut_matters(h: History, cut: pd.Index, missed: pd.Index, trained: pd.Index)
 def _surely_runs(h: History, cut: pd.Index) -> bool:
     """Without sight of the forward pass, it takes poor learning, or that they are the first of the model's weights."""
     seen = h.weights.loc[cut, "ran"].eq(1).any()
-    return bool(seen or features.struggling(h, below=0.7) or (len(h.matrices) and h.matrices[0] in cut))
+    return bool(seen or features.struggling(h, below=MOSTLY_LEARNT) or (len(h.matrices) and h.matrices[0] in cut))
 
 
 @rule("zero-gradient", Stage.SYMPTOM, Evidence.BY_EXCLUSION, harm=Harm.WEIGHTS)
@@ -123,9 +124,10 @@ def zero_gradient(h: History) -> Iterator[Finding]:
     behind = h.weights.loc[norms.columns, "depth"] < (h.layers.index.get_loc(flat) if flat else -1)
     trace = behind & (features.median(norms) < _ROUNDING * norms.max(axis=1).median())
     names, onset = _lasting(h, (norms == 0) | trace, 1 if certain or trace.any() else _steps_to_prove(h, norms))
-    if names.empty or not (_on_the_trunk(h, names) or (certain and h.weights.loc[names, "matrix"].any())):
+    cuts_a_matrix = certain and h.weights.loc[names, "matrix"].any()
+    if names.empty or not (_on_the_trunk(h, names) or cuts_a_matrix):
         return
-    if onset > h.first_step and features.learnt(h, 0.9):
+    if onset > h.first_step and features.learnt(h, NEARLY_SOLVED):
         return
     layers = h.layers_of(names)
     event = _blocker(h, events, layers[-1], onset)
@@ -162,7 +164,7 @@ def _telling_norms(h: History) -> pd.DataFrame:
 
 
 def _steps_to_prove(h: History, norms: pd.DataFrame) -> int:
-    """A recurrent matrix has no gradient while the state is zero, so one step proves it only for most of a model."""
+    """Recurrent weights have no gradient while the state is zero, so one step proves it only for most of a model."""
     steps = features.steps_to_wake(h)
     if not h.finished or h.length >= steps:
         return steps

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ...records import Nonlinearity
 from .. import features, wording
+from ..features import HALF_LEARNT, NEARLY_SOLVED, NOT_LEARNT
 from ..findings import CRITICAL, WARNING, Finding, Harm, Stage
 from ..history import History
 from ..wording import num
@@ -16,13 +17,24 @@ from .registry import rule
 _USUAL_GAIN = 1.5  # He's initialisation has 1.41
 _LARGE_GAIN, _HUGE_GAIN = 1.15 * _USUAL_GAIN, 3.5
 _SMALL_GAIN = 0.33  # PyTorch's default has 0.58
-_EXCESS = 3  # the factor by which the large matrices must together exceed the usual
+_EXCESS = 3  # the factor by which the large weight matrices must together exceed the usual
 _FADED = 0.005  # share of the input's variation that reaches the output
 _COPIES = 1e-3  # a spread of the units against their size, below which they are copies of each other
+_PARTING = 12  # detail steps in which such copies should begin to differ
+_WAKING_SLACK = 2  # detail steps, beyond one for each layer that starts at zero
+_MOSTLY_FRESH = 0.7  # share of the matrices that look drawn at random, below which the model is pretrained
+_FLAT = 0.3  # share of a layer's first outputs that are saturated
+_USUAL_GUESS = 2.0  # the loss of a guess, where the model's output was not seen
+_ABOVE_GUESS = 2.5  # times the loss of a guess
+_HIGH_LOSS, _HUGE_LOSS = 4, 50  # first losses: with activations that grow, and with none to go by
+_LARGE_OUTPUT, _SWOLLEN_OUTPUT = 4, 5  # sizes of activations, where about 1 is usual
+_GROWTH = 5  # times the size of the first activation
+_LONGEST_START = 500  # steps within which learning should have begun, however long the run
+_HE, _LECUN = 2, 1  # the variance of these initialisations, times the fan-in
 
 
 def _gains(h: History) -> pd.Series:
-    """By matrix: the factor by which its first weights scale a signal. Constant ones have another fault."""
+    """By weight matrix: the factor by which its first weights scale a signal. Constant ones have another fault."""
     rows = h.initial[h.initial["matrix"] & h.initial["ran"].ne(0) & h.initial["weight_std"].ne(0)]
     return (np.hypot(rows["weight_std"], rows["weight_mean"]) * np.sqrt(rows["fan_in"].astype(float))).dropna()
 
@@ -58,7 +70,7 @@ def init_symmetric(h: History) -> Iterator[Finding]:
 def _stuck(h: History, rows: pd.DataFrame, names: pd.Index) -> tuple[pd.Index, str]:
     """Of the weights `rows`, those `names` start at a constant. Gives the ones that stay so, and a sentence."""
     steps = h.parameter("grad_norm").index
-    moving = steps[~(h.taken["lr"].reindex(steps) == 0)][:12]
+    moving = steps[~(h.taken["lr"].reindex(steps) == 0)][:_PARTING]
     spread, size = h.parameter("weight_unit_spread").loc[moving, names], h.parameter("weight_norm").loc[moving, names]
     alike, blank = (spread < _COPIES).all() & (size > 0).any(), (size == 0).all()
     if len(moving) < features.steps_to_wake(h):
@@ -68,12 +80,12 @@ def _stuck(h: History, rows: pd.DataFrame, names: pd.Index) -> tuple[pd.Index, s
         return stuck, "Their units get the same gradient and stay copies of each other, so each layer acts as one unit."
     if blank.any():
         # Zero-initialised layers wake one after another, from the loss back.
-        waking = len(moving) < len(names) + 2 and not blank.all()
-        matters = len(stuck) >= len(rows) / 2 or features.struggling(h, below=0.5)
+        waking = len(moving) < len(names) + _WAKING_SLACK and not blank.all()
+        matters = len(stuck) >= len(rows) / 2 or features.struggling(h, below=HALF_LEARNT)
         return stuck if matters and not waking else names[:0], _all_zero(h, stuck)
     # Dropout or a cell's gates make the units differ a little, which does not make up for it.
     constants = names[rows.loc[names, "weight_norm"] > 0]
-    lagging = len(constants) > max(1, len(rows) / 2) and features.struggling(h, below=0.5)
+    lagging = len(constants) > max(1, len(rows) / 2) and features.struggling(h, below=HALF_LEARNT)
     effect = f"Their units begin as copies of each other, and are slow to differ.{wording.loss_course(h)}"
     return constants if lagging else names[:0], effect
 
@@ -91,30 +103,30 @@ def init_too_large(h: History) -> Iterator[Finding]:
     """
     gain = _gains(h)
     large = gain[(gain > _LARGE_GAIN) & features.fresh(h).reindex(gain.index)]
-    pretrained = h.resumed or features.fresh(h).mean() < 0.7
+    pretrained = h.resumed or features.fresh(h).mean() < _MOSTLY_FRESH
     if large.empty or pretrained or np.log(large / _USUAL_GAIN).sum() < math.log(_EXCESS):
         return
     mostly_huge = large.median() > _HUGE_GAIN and len(large) >= len(gain) / 2
     if (effect := _borne_out(h, mostly_huge)) is not None:
-        yield _badly_scaled(h, large.index, large.idxmax(), "large", 2, effect)
+        yield _badly_scaled(h, large.index, large.idxmax(), "large", _HE, effect)
 
 
 def _borne_out(h: History, mostly_huge: bool) -> str | None:
     """A sentence on what large weights do to the activations or the loss, if they do anything."""
     flat, sizes = features.flat_at_first(h), h.first_pass["rms"].dropna()
-    if flat.max() > 0.3:
+    if flat.max() > _FLAT:
         return f"At the first step {wording.share(flat.max())} of the outputs of {flat.idxmax()} are saturated."
-    guess = features.chance(h) if h.output else 2.0
-    worse_than_guessing = not h.start_loss < max(2.5 * guess, 4)
-    if worse_than_guessing and len(sizes) > 1 and sizes.max() > max(5, 5 * sizes.iloc[0]):
+    guess = features.chance(h) if h.output else _USUAL_GUESS
+    worse_than_guessing = not h.start_loss < max(_ABOVE_GUESS * guess, _HIGH_LOSS)
+    if worse_than_guessing and len(sizes) > 1 and sizes.max() > max(_SWOLLEN_OUTPUT, _GROWTH * sizes.iloc[0]):
         return (
             f"The activations grow layer by layer, from {num(sizes.iloc[0])} at {sizes.index[0]} to "
             f"{num(sizes.max())} at {sizes.idxmax()}, and the first loss is {num(h.taken['loss'].iloc[:1].max())}."
         )
-    if mostly_huge and features.struggling(h, below=0.9 if sizes.max() > 4 else 0.5):
+    if mostly_huge and features.struggling(h, below=NEARLY_SOLVED if sizes.max() > _LARGE_OUTPUT else HALF_LEARNT):
         return wording.loss_course(h).strip()
     # With no activations to go by, it takes a first loss that no guess has.
-    return f"The first loss is {num(h.start_loss)}." if len(sizes) < 2 and h.start_loss > 50 else None
+    return f"The first loss is {num(h.start_loss)}." if len(sizes) < 2 and h.start_loss > _HUGE_LOSS else None
 
 
 @rule("init-too-small", Stage.INITIALISATION, harm=Harm.WEIGHTS)
@@ -133,13 +145,13 @@ def init_too_small(h: History) -> Iterator[Finding]:
     if not (fade < _FADED and _slow_to_start(h)):
         return
     effect = f"Only {num(fade)} of the input's variation reaches the output.{wording.loss_course(h)}"
-    yield _badly_scaled(h, small.index, small.idxmin(), "small", 1, effect)
+    yield _badly_scaled(h, small.index, small.idxmin(), "small", _LECUN, effect)
 
 
 def _slow_to_start(h: History) -> bool:
     """A late escape still wastes the run."""
-    first_half = h.until(h.first_step + min(h.length // 2, 500))
-    return features.struggling(h, below=0.5) or features.struggling(first_half, below=0.05)
+    first_half = h.until(h.first_step + min(h.length // 2, _LONGEST_START))
+    return features.struggling(h, below=HALF_LEARNT) or features.struggling(first_half, below=NOT_LEARNT)
 
 
 def _badly_scaled(h: History, names: pd.Index, worst: str, how: str, variance: int, effect: str) -> Finding:

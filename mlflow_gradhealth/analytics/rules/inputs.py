@@ -6,6 +6,7 @@ import numpy as np
 
 from ...records import INPUT, Role
 from .. import features, wording
+from ..features import HALF_LEARNT, HARDLY_LEARNT, NEARLY_SOLVED, WELL_LEARNT
 from ..findings import CRITICAL, WARNING, Finding, Stage
 from ..history import History
 from ..wording import num
@@ -14,6 +15,10 @@ from .registry import rule
 _FAINT, _FAINT_SPREAD, _LARGE = 0.02, 0.05, 15  # sizes of inputs, where about 1 is usual
 _RESCALED = 5  # a size of outputs, below which a layer has dealt with large inputs
 _NEARBY = 3  # layers within which a norm makes up for the scale
+_SPARSE = 0.98  # share of the inputs that are zero, above which they are faint whatever their size
+_VARIES = 1e-5  # a range of the outputs over the samples that is more than rounding
+_SHRINKAGE = 12  # a first layer that shrinks large inputs by less than this factor passes them on
+_MOSTLY_FLAT = 0.5  # share of a layer's outputs that are saturated
 
 
 @rule("input-scale", Stage.DATA)
@@ -29,8 +34,8 @@ def input_scale(h: History) -> Iterator[Finding]:
     if std.empty:
         return
     constant = (std == 0).all() and h.first_pass.at[INPUT, "samples"] * h.first_pass.at[INPUT, "units"] > 1
-    faint = (size < _FAINT or zeros.median() > 0.98) and std.median() < _FAINT_SPREAD
-    if constant and (peak.max() == 0 or h.lasted(10)) and _constant_harms(h):
+    faint = (size < _FAINT or zeros.median() > _SPARSE) and std.median() < _FAINT_SPREAD
+    if constant and (peak.max() == 0 or h.lasted(features.LASTING)) and _constant_harms(h):
         message = f"Every value of the input is {num(mean.iloc[0])}, so there is nothing to learn from."
         advice = "print a batch. Integer division, or a cast to integers after scaling, leaves zeros."
         yield Finding(CRITICAL, INPUT, std.index[0], message, advice)
@@ -48,27 +53,27 @@ def input_scale(h: History) -> Iterator[Finding]:
 
 def _constant_harms(h: History) -> bool:
     """A model may be fed a constant on purpose. Then it learns all the same, or has another input that varies."""
-    output_varies = h.output is not None and h.first_pass.at[h.output, "unit_range"] > 1e-5
-    return not features.learnt(h, 0.9) and (not output_varies or features.struggling(h, below=0.1))
+    output_varies = h.output is not None and h.first_pass.at[h.output, "unit_range"] > _VARIES
+    return not features.learnt(h, NEARLY_SOLVED) and (not output_varies or features.struggling(h, below=HARDLY_LEARNT))
 
 
 def _faintness_harms(h: History) -> bool:
     normalised = (h.first_pass.drop(index=INPUT)["role"].iloc[:_NEARBY] == Role.NORM).any()
-    return not normalised and features.struggling(h, below=0.5) and features.from_scratch(h)
+    return not normalised and features.struggling(h, below=HALF_LEARNT) and features.from_scratch(h)
 
 
 def _swamped(h: History, size: float) -> str | None:
-    """A sentence on what inputs of this size do to the first layer with a matrix, if they do harm."""
+    """A sentence on what inputs of this size do to the first layer with a weight matrix, if they do harm."""
     rows, flat = h.first_pass.drop(index=INPUT), features.flat_at_first(h)
     first = rows[rows.index.isin(h.weights["layer"][h.weights["matrix"]])].head(1)
     if first.empty or (rows["role"].loc[: first.index[0]] == Role.NORM).any():
         return None
-    name, large = first.index[0], first["rms"].iloc[0] > size / 12
+    name, large = first.index[0], first["rms"].iloc[0] > size / _SHRINKAGE
     if (rows["rms"].loc[:name].iloc[:-1] < _RESCALED).any():
         return None
-    if len(flat) and flat.iloc[0] > 0.5 and (large or flat.index[0] == name):
+    if len(flat) and flat.iloc[0] > _MOSTLY_FLAT and (large or flat.index[0] == name):
         return f"That saturates {wording.share(flat.iloc[0])} of the outputs of {flat.index[0]}."
-    if first["role"].iloc[0] == Role.RECURRENT and features.struggling(h, below=0.8):
+    if first["role"].iloc[0] == Role.RECURRENT and features.struggling(h, below=WELL_LEARNT):
         return f"That holds the gates of {name} open or shut.{wording.loss_course(h)}"
     after = rows.loc[name:].iloc[1 : 1 + _NEARBY]
     if large and not (after["role"] == Role.NORM).any():

@@ -1,4 +1,4 @@
-"""The rule for steps that are too large, judged by the real updates and the loss and never by the rate's number."""
+"""The rule for steps that are too large, judged by the updates and the loss and never by the learning rate's value."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from .. import features, wording
+from ..features import HALF_LEARNT, MOSTLY_LEARNT, WELL_LEARNT
 from ..findings import CRITICAL, TOGETHER, WARNING, Evidence, Finding, Stage
 from ..history import History
 from ..wording import num
@@ -14,10 +15,21 @@ from .registry import rule
 # How large an update must be against the weights to take the blame, where 0.001 to 0.01 is usual. Each harm has its
 # own bound: the more other causes it has, the higher that is.
 _AFTER_A_RAISE, _DIVERGING, _WRECKING, _FALLING_BACK, _OVERWRITING = 0.05, 0.1, 0.25, 0.3, 1
-_STEADILY, _ONCE = 0.04, 0.4  # in the typical matrix of a run that merely does not learn
+_STEADILY, _ONCE = 0.04, 0.4  # in the typical weight matrix of a run that merely does not learn
+_PINNING = 0.5  # where the units that are lost are the model's outputs
 _NEAR_ZERO = 0.1  # of the initial scale that a matrix's fan-in calls for
-_DIVERGED = 30  # times the first loss
+# Against the first loss.
+_DIVERGED, _LEAP = 30, 3
+_HIGH_AGAIN, _NOTICEABLE = 0.3, 0.1
+# Against an earlier loss: the best one, or the one before the learning rate rose.
+_RISING, _FALLEN_BACK, _SET_BACK = 2, 2.5, 1.4
+_SMOOTHING, _WIDEST_SMOOTHING = 20, 25  # the loss is smoothed over one part in so many of the run, up to so many steps
 _START = 10  # steps within which an onset counts as the first step
+_LEAP_WITHIN = 30  # steps from the first
+_SETTLING_LIVE = 100  # steps that a run which is still going is given to recover
+_NEAR_ONSET = 4  # detail steps whose largest update is quoted
+_MOSTLY_LOST, _NEWLY_LOST = 0.75, 0.3  # shares of a layer's units that are dead or saturated: now, and more than before
+_AS_A_FACTOR = 2  # an update this large is quoted as a multiple of the weights, and not as a share
 
 
 @rule("lr-too-high", Stage.OPTIMIZER, Evidence.BY_EXCLUSION)
@@ -35,17 +47,17 @@ def lr_too_high(h: History) -> Iterator[Finding]:
         onset = raised
     if onset <= h.first_step + _START:
         onset = h.first_step
-    rates = h.finite("lr")
+    lr = h.finite("lr")
     if onset == raised:
-        cause = f"The learning rate rose from {num(rates.loc[: onset - 1].iloc[-1])} to {num(rates[onset])}, and a"
+        cause = f"The learning rate rose from {num(lr.loc[: onset - 1].iloc[-1])} to {num(lr[onset])}, and a"
         advice = f"restore the earlier rate{wording.RESUME}"
     else:
-        cause = f"At a learning rate of {num(rates.loc[onset : onset + TOGETHER].max())}, a" if len(rates) else "A"
+        cause = f"At a learning rate of {num(lr.loc[onset : onset + TOGETHER].max())}, a" if len(lr) else "A"
         advice = "lower the learning rate tenfold, or warm it up. Updates of 0.1% to 1% are usual."
     layer, size = _most_moved(h, largest, onset)
     before = h.start_loss if onset == h.first_step else features.loss_before(h, onset)
     effect = f" The loss went from {num(before)} to {num(_last_loss(h))}." if len(h.loss) > 1 else ""
-    amount = f"{wording.share(size)} of" if size < 2 else wording.times(size)
+    amount = f"{wording.share(size)} of" if size < _AS_A_FACTOR else wording.times(size)
     yield Finding(
         CRITICAL if h.broke or _diverged(h) or _flattened(h) or features.constant_output(h) else WARNING,
         layer,
@@ -60,21 +72,21 @@ def _harmed_at(h: History, largest: pd.Series, raised: int | None, wrecked_at: i
     """The onset of the first kind of harm that the updates are large enough to explain."""
     typical, scale = features.updates(h), abs(h.start_loss)
     loss = h.loss if features.loss_is_progress(h) else h.loss[:0]
-    level = features.smooth(loss, int(np.clip(len(loss) // 20, 1, 25)))
+    level = features.smooth(loss, int(np.clip(len(loss) // _SMOOTHING, 1, _WIDEST_SMOOTHING)))
     best = level.cummin().clip(upper=h.start_loss)
     if _diverged(h) and largest.max() > _DIVERGING:
-        return features.since(loss > 2 * best.clip(lower=0.1 * scale)) - 1
+        return features.since(loss > _RISING * best.clip(lower=_NOTICEABLE * scale)) - 1
     if h.broke and typical.max() > _OVERWRITING and np.isfinite(typical).all():
         return int(typical.index[typical > _OVERWRITING][0])
     if _fell_back(h, best.min()) and (raised is not None or largest.loc[level.idxmin() :].max() > _FALLING_BACK):
-        return features.since(level > 2 * best) - 1
+        return features.since(level > _RISING * best) - 1
     if raised is not None and _never_recovered(h, raised) and largest.loc[raised:].max() > _AFTER_A_RAISE:
         return raised
     wrecked = wrecked_at is not None and largest.loc[:wrecked_at].max() > _WRECKING
-    if wrecked and (_flattened(h) or features.struggling(h, below=0.8)):
+    if wrecked and (_flattened(h) or features.struggling(h, below=WELL_LEARNT)):
         return int(largest.index[largest > _WRECKING][0])
-    leaps_at_once = loss.iloc[:30].max() > 3 * scale > 0 and largest.iloc[:_START].max() > _OVERWRITING
-    if leaps_at_once and features.struggling(h, below=0.7):
+    leaps_at_once = loss.iloc[:_LEAP_WITHIN].max() > _LEAP * scale > 0 and largest.iloc[:_START].max() > _OVERWRITING
+    if leaps_at_once and features.struggling(h, below=MOSTLY_LEARNT):
         return h.first_step
     if features.struggling(h) and (typical.max() > _ONCE or typical.median() > _STEADILY) and len(h.matrices):
         return int(typical.index[typical > _STEADILY][0])
@@ -82,7 +94,7 @@ def _harmed_at(h: History, largest: pd.Series, raised: int | None, wrecked_at: i
 
 
 def _largest_updates(h: History) -> pd.Series:
-    """By detail step. A matrix that starts near zero is left out, since any step is large against it."""
+    """By detail step. A weight matrix that starts near zero is left out, since any step is large against it."""
     names = features.main_weights(h)
     rows = h.initial.loc[names]
     sized = ~(rows["weight_std"] * np.sqrt(rows["fan_in"].astype(float)) < _NEAR_ZERO) & (rows["weight_norm"] > 0)
@@ -92,7 +104,7 @@ def _largest_updates(h: History) -> pd.Series:
 
 def _most_moved(h: History, largest: pd.Series, onset: int) -> tuple[str, float]:
     """The layer with the largest update on the first detail steps from the onset, and that update's size."""
-    steps = largest.loc[onset:].index[:4] if onset <= largest.index[-1] else largest.index[-1:]
+    steps = largest.loc[onset:].index[:_NEAR_ONSET] if onset <= largest.index[-1] else largest.index[-1:]
     size = largest.loc[steps].max()
     return h.layer_of((h.parameter("update_ratio").reindex(steps) == size).any().idxmax()), size
 
@@ -109,32 +121,33 @@ def _diverged(h: History) -> bool:
 
 def _fell_back(h: History, best: float) -> bool:
     """Whether the loss has left its best level far behind, and by enough to matter against the first loss."""
-    return h.lasted(20) and best > 0 and h.final_loss > max(2.5 * best, 0.3 * abs(h.start_loss))
+    limit = max(_FALLEN_BACK * best, _HIGH_AGAIN * abs(h.start_loss))
+    return h.lasted(features.SETTLING) and best > 0 and h.final_loss > limit
 
 
 def _never_recovered(h: History, step: int) -> bool:
     before = features.loss_before(h, step)
-    waited = h.last_step - step >= (20 if h.finished else 100)
+    waited = h.last_step - step >= (features.SETTLING if h.finished else _SETTLING_LIVE)
     waited &= features.loss_is_progress(h)
-    return waited and before > 0 and h.final_loss > max(1.4 * before, before + 0.1 * h.start_loss)
+    return waited and before > 0 and h.final_loss > max(_SET_BACK * before, before + _NOTICEABLE * h.start_loss)
 
 
 def _flattened(h: History) -> bool:
     """Whether the gradient has gone before the model has learnt."""
-    return features.gradient_stopped(h) and h.length > 1 and not features.learnt(h, 0.5)
+    return features.gradient_stopped(h) and h.length > 1 and not features.learnt(h, HALF_LEARNT)
 
 
 def _wrecked(h: History) -> tuple[int | None, str]:
     """Units that worked at first and are mostly dead or saturated now: since when, and a sentence."""
-    for column, curves, state in (
+    for column, nonlinearities, state in (
         ("saturated_fraction", features.SATURATING, "saturated"),
         ("dead_fraction", features.DYING, "dead"),
     ):
-        shares = h.activation(column)[features.ending_in(h, *curves)]
+        shares = h.activation(column)[features.ending_in(h, *nonlinearities)]
         level = features.level_now(shares, h)
-        level = level[(level > 0.75) & (level > shares.min() + 0.3)]
-        # Targets beyond an output's range pin it at any rate.
-        level = level if features.updates(h).max() > 0.5 else level[level.index != h.output]
+        level = level[(level > _MOSTLY_LOST) & (level > shares.min() + _NEWLY_LOST)]
+        # Targets beyond an output's range pin it at any learning rate.
+        level = level if features.updates(h).max() > _PINNING else level[level.index != h.output]
         if len(level):
             layer = level.idxmax()
             step = int(shares.index[shares[layer] > (level[layer] + shares[layer].min()) / 2][0])

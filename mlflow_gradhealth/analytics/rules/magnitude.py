@@ -8,6 +8,7 @@ import pandas as pd
 
 from ...records import INPUT, Event, Nonlinearity, Role
 from .. import features, wording
+from ..features import HALF_LEARNT, HARDLY_LEARNT, NOT_LEARNT
 from ..findings import WARNING, Evidence, Finding, Harm, Stage
 from ..history import History
 from ..wording import num, times
@@ -16,6 +17,13 @@ from .registry import rule
 # The gradient at the start of the model, or of a sequence, over that at its end.
 _FADED, _VANISHED, _VANISHED_IN_SEQUENCE = 0.03, 1e-3, 1e-5
 _EXPLODED = 100  # also a size of activations, where about 1 is usual
+_SWELLING, _LARGE_NORM = 10, 10  # times the input's size, where activations begin to grow; a gradient's norm
+_RUNAWAY = 30  # times the norm of the first gradients
+_FEWEST_LAYERS = 4  # to show a gradual change
+_FIRST_UPDATES, _FIRST_NORMS = 3, 5  # steps that show the first gradients: by layer, and as a whole
+_STARVED = 0.1  # share of the last layer's gradient, below which a layer is named
+_SLOW_LEARNING = 0.15  # share of the first loss that is gone, below which a mild fade does harm
+_MOSTLY_FRESH = 0.5  # share of the weight matrices that look drawn at random
 _ONE_JUMP = 0.7  # share of the whole change, in logs, that lies between two neighbours
 _MOVING, _HUGE_UPDATE = 1e-4, 0.05  # updates against the weights, where 0.001 to 0.01 is usual
 _HUGE_LOSS = 30  # a guess among a million classes costs 14
@@ -23,16 +31,16 @@ _TAME = "add norm layers, use a gated or tanh cell in place of a ReLU one, or cl
 
 
 def _by_depth(h: History) -> pd.Series:
-    """By layer: the typical gradient of its matrices against their size, on the first steps."""
+    """By layer: the typical gradient of its weight matrices against their size, on the first steps."""
     names = h.matrices[h.weights.loc[h.matrices, "role"] != Role.EMBEDDING]
-    norms = (h.parameter("grad_norm")[names] / h.parameter("weight_norm")[names]).loc[: h.first_step + 3]
+    norms = (h.parameter("grad_norm")[names] / h.parameter("weight_norm")[names]).loc[: h.first_step + _FIRST_UPDATES]
     typical = features.median(norms.where((norms > 0) & np.isfinite(norms))).dropna()
     return typical.groupby(h.weights.loc[typical.index, "layer"], sort=False).max()
 
 
 def _slope(profile: pd.Series) -> float:
     """First layer over last, if the change is gradual. One jump is a layer that starts small on purpose."""
-    if len(profile) < 4:
+    if len(profile) < _FEWEST_LAYERS:
         return 1.0
     logs = np.log(profile.to_numpy())
     total = logs[0] - logs[-1]
@@ -56,9 +64,9 @@ def vanishing_gradient(h: History) -> Iterator[Finding]:
             f"{times(1 / ratio)} smaller in {profile.index[0]} than in {profile.index[-1]}.{wording.loss_course(h)}",
             ("replace the sigmoids with ReLU, GELU or tanh, " if sigmoids > 1 else "use He initialisation, ")
             + "or add norm layers or residual connections.",
-            list(profile.index[profile < 0.1 * profile.iloc[-1]]),
+            list(profile.index[profile < _STARVED * profile.iloc[-1]]),
         )
-    elif (chain := _faded_chain(h)) and features.struggling(h, below=0.05) and _last_layer_moves(h, profile):
+    elif (chain := _faded_chain(h)) and features.struggling(h, below=NOT_LEARNT) and _last_layer_moves(h, profile):
         yield Finding(
             WARNING,
             chain.next_layer or chain.layer,
@@ -72,10 +80,9 @@ def vanishing_gradient(h: History) -> Iterator[Finding]:
 def _fade_harms(h: History, profile: pd.Series, ratio: float) -> bool:
     """The deeper the fade, the less harm it takes: even a slow first half of the run."""
     if ratio < _VANISHED:
-        return features.struggling(h, below=0.5) or features.struggling(
-            h.until(h.first_step + h.length // 2), below=0.1
-        )
-    return ratio < _FADED and features.struggling(h, below=0.15) and _last_layer_moves(h, profile)
+        halfway = h.first_step + h.length // 2
+        return features.struggling(h, below=HALF_LEARNT) or features.struggling(h.until(halfway), below=HARDLY_LEARNT)
+    return ratio < _FADED and features.struggling(h, below=_SLOW_LEARNING) and _last_layer_moves(h, profile)
 
 
 def _faded_chain(h: History) -> Any:
@@ -86,7 +93,7 @@ def _faded_chain(h: History) -> Any:
 
 
 def _last_layer_moves(h: History, profile: pd.Series) -> bool:
-    """If it does, it is the fade that holds learning up, and not a low rate."""
+    """If it does, it is the fade that holds learning up, and not a low learning rate."""
     last = h.matrices_where("layer", *profile.index[-1:])
     return bool(h.parameter("update_ratio")[last].max(axis=1).median() > _MOVING)
 
@@ -100,7 +107,7 @@ def exploding_gradient(h: History) -> Iterator[Finding]:
     if h.finite("grad_norm").empty:
         return
     finding = _swollen_activations(h)
-    if finding is None and (h.broke or features.struggling(h, below=0.5)):
+    if finding is None and (h.broke or features.struggling(h, below=HALF_LEARNT)):
         finding = _through_the_layers(h) or _along_the_first_sequence(h) or _inside_a_cell(h)
     if finding:
         yield finding
@@ -110,9 +117,10 @@ def _swollen_activations(h: History) -> Finding | None:
     """Random weights whose very first forward pass blows up."""
     sizes = h.first_pass["rms"].replace(np.inf, np.nan).dropna()
     start = max(sizes.get(INPUT, 1.0), 1.0)
-    if not (sizes.max() > _EXPLODED * start and h.start_loss > _HUGE_LOSS and features.fresh(h).mean() > 0.5):
+    blown_up = sizes.max() > _EXPLODED * start and h.start_loss > _HUGE_LOSS
+    if not (blown_up and features.fresh(h).mean() > _MOSTLY_FRESH):
         return None
-    layer = sizes.index[sizes > 10 * start][0]
+    layer = sizes.index[sizes > _SWELLING * start][0]
     message = (
         f"At the first step the activations grow to {num(sizes.max())}, beginning in {layer}, and the gradient's "
         f"norm is {num(h.finite('grad_norm').iloc[0])}.{wording.loss_course(h)}"
@@ -149,15 +157,13 @@ def _inside_a_cell(h: History) -> Finding | None:
     norm, norms = h.finite("grad_norm"), h.parameter("grad_norm")
     inside, outside = norms[names].max(axis=1), norms[h.matrices.difference(names)].max(axis=1)
     outputs = h.activation("max").reindex(columns=h.layers_of(names)).max(axis=1).reindex(inside.index)
-    dwarfs_the_rest = (inside > _EXPLODED * outside) & (inside > 10)
-    runs_away = (outputs > _EXPLODED) & (inside > 30 * norm.iloc[:5].median())
+    dwarfs_the_rest = (inside > _EXPLODED * outside) & (inside > _LARGE_NORM)
+    runs_away = (outputs > _EXPLODED) & (inside > _RUNAWAY * norm.iloc[:_FIRST_NORMS].median())
     wild = inside.index[dwarfs_the_rest | runs_away]
+    if wild.empty:
+        return None
     # Under steps this large any model would blow up.
-    if (
-        wild.empty
-        or features.updates(h).loc[: wild[0] - 1].median() > _HUGE_UPDATE
-        or features.raised_at(h) is not None
-    ):
+    if features.updates(h).loc[: wild[0] - 1].median() > _HUGE_UPDATE or features.raised_at(h) is not None:
         return None
     layer = h.layer_of(norms[names].loc[wild[0]].idxmax())
     course = "" if h.broke else wording.loss_course(h)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from .. import features, wording
+from ..features import HALF_LEARNT, NEARLY_SOLVED
 from ..findings import CRITICAL, INFO, WARNING, Evidence, Finding, Stage
 from ..history import History
 from .registry import rule
@@ -12,6 +13,10 @@ from .registry import rule
 _HALF_PRECISION = ("bfloat16", "float16")
 _TURNS = 25  # steps in which every optimizer that is used has had a turn
 _STALLED = 0.75  # share of the weights whose update is rounded away
+_FEWEST_STEPS = 5  # detail steps that it takes to show that
+_EARLY = 0.25  # share of the run in which updates have not yet shrunk by converging
+_STILL_FOR = 3  # detail steps with the same norm, for weights to count as unmoved
+_MOSTLY_UNTOUCHED = 0.5  # share of the weight matrices that were never trained
 
 
 @rule("not-updated", Stage.GRAPH, Evidence.CERTAIN)
@@ -37,7 +42,7 @@ def _never_stepped(h: History) -> Iterator[Finding]:
     # A few backward passes alone are a saliency map or a check of the gradients.
     has_optimizer = (h.weights["holder"] == "other").any()
     stepped = any(other.stream["optimizer"] and other.stream["model"] == h.stream["model"] for other in h.others)
-    if stepped or h.length < (2 if has_optimizer else 10) or h.resumed:
+    if stepped or h.length < (2 if has_optimizer else features.LASTING) or h.resumed:
         return
     yield Finding(
         CRITICAL if has_optimizer or features.from_scratch(h) else INFO,
@@ -85,7 +90,7 @@ def _unheld(h: History) -> pd.DataFrame:
     graded = (h.parameter("grad_norm").iloc[-1:] > 0).any() | (h.stream["framework"] != "pytorch" and rows["ran"].ne(0))
     others_step = any(other.stream["optimizer"] for other in h.others)
     waiting = (rows["holder"] == "other") & (h.length >= _TURNS and not others_step)
-    moved = h.parameter("weight_norm").iloc[-3:].nunique() > 1  # by hand, or as a running mean
+    moved = h.parameter("weight_norm").iloc[-_STILL_FOR:].nunique() > 1  # by hand, or as a running mean
     return rows[rows["trainable"].eq(True) & graded & ((rows["holder"] == "none") | waiting) & ~moved]
 
 
@@ -122,25 +127,25 @@ def _why_left_out(h: History, rows: pd.DataFrame) -> tuple[str, str]:
 def _by_mistake(h: History, rows: pd.DataFrame) -> bool:
     """Weights that were trained before may be fixed on purpose: a backbone, a teacher, a perceptual loss."""
     matrices = rows.index[rows["matrix"]]
-    random = features.untouched(h).reindex(matrices).mean() > 0.5 and not h.resumed
+    random = features.untouched(h).reindex(matrices).mean() > _MOSTLY_UNTOUCHED and not h.resumed
     slip = len(_orphans(h)) or (rows["holder"] == "other").any() or h.stream["framework"] == "keras"
     stray = (~rows["registered"].eq(True) & rows["ran"].isna()).any()
-    harmed = len(matrices) and features.from_scratch(h) and features.struggling(h, below=0.5)
+    harmed = len(matrices) and features.from_scratch(h) and features.struggling(h, below=HALF_LEARNT)
     return bool(random or slip or stray or harmed)
 
 
 def _rounded_away(h: History) -> Iterator[Finding]:
     names = h.matrices_where("dtype", *_HALF_PRECISION)
-    rate = h.taken["lr"].astype(float)
+    lr = h.taken["lr"].astype(float)
     stalled = h.parameter("stalled_fraction")[names]
-    stalled = stalled[~(rate.reindex(stalled.index) < rate.max() / 2)]  # not in a warm-up or a decay
-    if names.empty or len(stalled) < 5 or not h.lasted(20):
+    stalled = stalled[~(lr.reindex(stalled.index) < lr.max() / 2)]  # not in a warm-up or a decay
+    if names.empty or len(stalled) < _FEWEST_STEPS or not h.lasted(features.SETTLING):
         return
     sizes = h.weights.loc[names, "size"]
     overall = (stalled * sizes).sum(axis=1) / (stalled.notna() * sizes).sum(axis=1)
     # Updates also shrink below the resolution as a run converges; that is no fault.
-    early = overall[overall.index <= h.first_step + h.length / 4]
-    if early.median() > _STALLED and not features.learnt(h, 0.9):
+    early = overall[overall.index <= h.first_step + h.length * _EARLY]
+    if early.median() > _STALLED and not features.learnt(h, NEARLY_SOLVED):
         layers = h.layers_of(names)
         yield Finding(
             WARNING,

@@ -194,10 +194,10 @@ def _gradients_at(h: History, step: int) -> pd.DataFrame:
 
 
 def _given_nan(rows: pd.DataFrame) -> str | None:
-    """The first layer whose input was not finite. A matrix's gradient is a product with that, and a bias's is not."""
+    """The first layer whose input was not finite. Its weights' gradient is a product with that, and its bias's not."""
     sound_bias = rows["layer"][~rows["matrix"] & ~rows["bad"]]
     given = rows["nan"] & rows["matrix"] & rows["role"].isin([Role.DENSE, Role.CONV]) & rows["layer"].isin(sound_bias)
-    # A NaN in the input of one layer may come back through a curve to all that lie before it.
+    # A NaN in the input of one layer may come back through a nonlinearity to all that lie before it.
     return str(rows["layer"][given].iloc[0]) if given.any() and given[rows["bad"]].iloc[-1] else None
 
 

@@ -7,12 +7,17 @@ import pandas as pd
 
 from ...records import Nonlinearity
 from .. import features, wording
+from ..features import HALF_LEARNT, NEARLY_SOLVED, WELL_LEARNT
 from ..findings import CRITICAL, WARNING, Evidence, Finding, Harm, Stage
 from ..history import History
 from .registry import rule
 
 # Before a unit is called dead, it takes this many samples of it, or this many detail steps.
 _FEWEST_SAMPLES, _FEWEST_STEPS = 64, 8
+_DEAD_WINDOW = 4  # detail steps over which `dead_fraction` is taken
+_ONSET = 0.9  # share of its final level that the loss of units has reached at the onset
+# Shares of the first loss that are gone, above which a layer has done no harm.
+_LEARNT_DESPITE_PINNING, _LEARNT_DESPITE_RELU = 0.6, 0.97
 # Shares of a layer's units or outputs.
 _MOST_DEAD, _NINE_IN_TEN, _NEARLY_ALL = 0.75, 0.9, 0.97
 _MOST_FLAT, _PINNED = 0.7, 0.99
@@ -25,7 +30,7 @@ def _unresponsive(h: History, severity: str, shares: pd.DataFrame, bad: pd.Serie
     """`shares` is by step and layer, and `bad` holds the latest share of each layer at fault."""
     layers, level = list(bad.index), bad.iloc[0]
     course = shares[layers[0]].dropna()
-    onset = features.since(course >= min(0.9 * level, course.iloc[-1]))
+    onset = features.since(course >= min(_ONSET * level, course.iloc[-1]))
     others = f" In all, {wording.count(len(layers), 'layer')} are like this." if len(layers) > 1 else ""
     message = f"{wording.share(level)} of the {what}.{others}{wording.loss_course(h)}"
     # Units that worked at first stay lost when the cause is repaired, so that is told beside it.
@@ -49,7 +54,7 @@ def dead_units(h: History) -> Iterator[Finding]:
     Some dead units are usual. Where a tenth still work, it takes poor learning to make a finding.
     """
     dead = h.activation("dead_fraction")[features.ending_in(h, *features.DYING)]
-    sampled = h.activation("samples")[dead.columns].iloc[-4:].sum() >= _FEWEST_SAMPLES
+    sampled = h.activation("samples")[dead.columns].iloc[-_DEAD_WINDOW:].sum() >= _FEWEST_SAMPLES
     names = dead.columns[sampled.to_numpy() | (len(dead) >= _FEWEST_STEPS)]
     if names.empty:
         return
@@ -57,10 +62,10 @@ def dead_units(h: History) -> Iterator[Finding]:
     # A branch that starts at zero is off until the weights move.
     blank = (h.activation("max").shift(axis=1)[names].iloc[-1] == 0) & (h.length < _FEWEST_STEPS)
     bad = level[(level >= _dead_limits(h, names)) & ~blank]
-    if len(bad) and features.learnt(h, 0.9) and not features.constant_output(h):
+    if len(bad) and features.learnt(h, NEARLY_SOLVED) and not features.constant_output(h):
         return
     fatal = bad.max() == 1 and _starved(h)
-    if len(bad) and (h.lasted(10) or fatal):
+    if len(bad) and (h.lasted(features.LASTING) or fatal):
         what = f"units in {bad.index[0]} are dead: off for every sample, so no gradient passes them"
         advice = "start the biases before it at zero, lower the learning rate, or use a leaky ReLU or GELU."
         if list(bad.index) == [h.output]:
@@ -81,21 +86,18 @@ def dead_units(h: History) -> Iterator[Finding]:
 def _dead_limits(h: History, names: pd.Index) -> pd.Series:
     """By layer: the share of dead units that makes a finding. The worse the learning, the lower it is."""
     stalled = features.struggling(h)
-    relu = _MOST_DEAD if stalled else _NINE_IN_TEN if features.struggling(h, below=0.8) else _NEARLY_ALL
+    relu = _MOST_DEAD if stalled else _NINE_IN_TEN if features.struggling(h, below=WELL_LEARNT) else _NEARLY_ALL
     leaky = _NEARLY_ALL if stalled else math.inf  # they still pass some gradient
     return pd.Series(relu, names).where((h.layers.loc[names, "curve"] == Nonlinearity.RELU).to_numpy(), leaky)
 
 
 def _final_relu_blocks(h: History, dead: float) -> bool:
     """Outputs that should be zero are no loss; those that the loss keeps pushing on are."""
-    if (
-        h.layers.at[h.output, "curve"] != Nonlinearity.RELU
-        or not h.lasted(features.PATIENCE)
-        or features.learnt(h, 0.97)
-    ):
+    ends_in_relu = h.layers.at[h.output, "curve"] == Nonlinearity.RELU
+    if not ends_in_relu or not h.lasted(features.PATIENCE) or features.learnt(h, _LEARNT_DESPITE_RELU):
         return False
     if math.isnan(passed := _passed_back(h, h.output)):
-        return dead >= _SOME_DEAD and features.struggling(h, below=0.8)
+        return dead >= _SOME_DEAD and features.struggling(h, below=WELL_LEARNT)
     return passed < _BLOCKS_BELOW[Nonlinearity.RELU]
 
 
@@ -112,10 +114,10 @@ def saturated_units(h: History) -> Iterator[Finding]:
     """
     flat = h.activation("saturated_fraction")[features.ending_in(h, *features.SATURATING)]
     level = features.level_now(flat, h)
-    pinned = (level >= _PINNED) & (features.gradient_stopped(h) and not features.learnt(h, 0.6))
+    pinned = (level >= _PINNED) & (features.gradient_stopped(h) and not features.learnt(h, _LEARNT_DESPITE_PINNING))
     # A rare class keeps a sound output near 0, so there it takes more.
     limits = [_NEARLY_ALL if name == h.output else _MOST_FLAT for name in level.index]
-    stalling = (level >= limits) & features.struggling(h, below=0.5)
+    stalling = (level >= limits) & features.struggling(h, below=HALF_LEARNT)
     blocking = h.output in level.index and _final_bound_blocks(h, level[h.output])
     bad = level[pinned | stalling | (level.index.isin([h.output]) & blocking)]
     if bad.empty:
@@ -131,7 +133,7 @@ def saturated_units(h: History) -> Iterator[Finding]:
 
 def _final_bound_blocks(h: History, flat: float) -> bool:
     """Whether the loss pushes on outputs that are already at their bound."""
-    if not (flat >= _SOME_FLAT and h.lasted(features.PATIENCE)) or features.learnt(h, 0.9):
+    if not (flat >= _SOME_FLAT and h.lasted(features.PATIENCE)) or features.learnt(h, NEARLY_SOLVED):
         return False
     if not features.loss_is_progress(h):  # a policy may rightly push its actions to their bounds
         return False

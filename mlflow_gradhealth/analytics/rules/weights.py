@@ -7,6 +7,7 @@ import pandas as pd
 
 from ...records import Event
 from .. import features, wording
+from ..features import HALF_LEARNT, MOSTLY_LEARNT, QUARTER_LEARNT
 from ..findings import INFO, WARNING, Evidence, Finding, Harm, Stage
 from ..history import History
 from ..wording import num
@@ -15,17 +16,22 @@ from .registry import rule
 # Shares of their first norm that the weights have left.
 _SHRINKING, _SHRUNK, _SHRUNK_FAR, _GONE = 0.9, 0.7, 0.4, 0.03
 _ALIKE, _UNRELATED = 0.9, 0.35  # correlations with the weights at the detail step before
-_FEWEST_ENTRIES = 64  # unrelated matrices of this size correlate by about 0.12
+_FEWEST_ENTRIES = 64  # unrelated weight matrices of this size correlate by about 0.12
+_FEWEST_STEPS = 5  # detail steps that it takes to show weights that shrink
+_STEPS_BEFORE, _STEPS_AFTER = 10, 3  # whose losses are compared across a reset
+_HARMLESS_RISE = 1.3  # the loss after a reset over that before it
+_GROWN = 1.3  # the weights' norm over the largest that it had been
+_SCRAMBLING = 0.2  # an update against the weights, where 0.001 to 0.01 is usual
 
 
 @rule("weight-collapse", Stage.OPTIMIZER, harm=Harm.WEIGHTS)
 def weight_collapse(h: History) -> Iterator[Finding]:
     """Weight decay or a penalty drives the weights towards zero, and the model does not learn."""
     norms = h.parameter("weight_norm")[h.matrices]
-    if len(norms) < 5:
+    if len(norms) < _FEWEST_STEPS:
         return
     left = norms / norms.iloc[0].replace(0, np.nan)
-    typical, last = features.median(left, axis=1), features.median(features.recent(left, h, 0.1))
+    typical, last = features.median(left, axis=1), features.median(features.recent(left, h, features.ENDING))
     if not _shrinking_harms(h, last.median()):
         return
     layers, decay = h.layers_of(last.index[last < _SHRUNK]), h.weights.loc[h.matrices, "weight_decay"].max()
@@ -43,9 +49,9 @@ def weight_collapse(h: History) -> Iterator[Finding]:
 
 def _shrinking_harms(h: History, left: float) -> bool:
     """Under a penalty the loss falls with the weights. So the less is left of them, the less its fall proves."""
-    if left < _GONE and not features.learnt(h, 0.7):
+    if left < _GONE and not features.learnt(h, MOSTLY_LEARNT):
         return True
-    return left < _SHRUNK and features.struggling(h, below=0.5 if left < _SHRUNK_FAR else 0.25)
+    return left < _SHRUNK and features.struggling(h, below=HALF_LEARNT if left < _SHRUNK_FAR else QUARTER_LEARNT)
 
 
 @rule("weights-reset", Stage.INITIALISATION, Evidence.CERTAIN, harm=Harm.WEIGHTS)
@@ -75,10 +81,10 @@ def weights_reset(h: History) -> Iterator[Finding]:
             continue
         loss = h.loss.loc[earlier:step]
         onset = int(loss.diff().idxmax()) if len(loss) > 1 else step
-        before, after = features.loss_before(h, onset, 10), h.loss.loc[onset:].head(3).median()
+        before, after = features.loss_before(h, onset, _STEPS_BEFORE), h.loss.loc[onset:].head(_STEPS_AFTER).median()
         layers = h.layers_of(names[lost.loc[step]])
         yield Finding(
-            INFO if after <= 1.3 * before and len(resets) == 1 else WARNING,
+            INFO if after <= _HARMLESS_RISE * before and len(resets) == 1 else WARNING,
             layers[0],
             onset,
             f"The weights of {wording.layers(layers)} were replaced by unrelated ones, and the loss went from "
@@ -92,7 +98,8 @@ def weights_reset(h: History) -> Iterator[Finding]:
 
 
 def _scrambled_by_updates(h: History, names: pd.Index, earlier: int, step: int) -> bool:
-    """Large updates wipe out the likeness too. They may come with a change of rate, and leave the weights larger."""
-    rate, norms = h.taken["lr"].loc[earlier:step], h.parameter("weight_norm")[names]
-    grown = features.median(norms / norms.cummax().shift(), axis=1)[step] > 1.3
-    return bool(grown or features.updates(h).loc[earlier:step].max() > 0.2 or rate.max() > 2 * rate.min())
+    """Large updates wipe out the likeness too. They may come with a new learning rate, and leave the weights larger."""
+    lr, norms = h.taken["lr"].loc[earlier:step], h.parameter("weight_norm")[names]
+    grown = features.median(norms / norms.cummax().shift(), axis=1)[step] > _GROWN
+    large_updates = features.updates(h).loc[earlier:step].max() > _SCRAMBLING
+    return bool(grown or large_updates or lr.max() > features.LR_CHANGE * lr.min())
