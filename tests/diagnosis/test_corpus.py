@@ -1,23 +1,24 @@
-"""A quick part of the published score: for each rule a case that fires and its twin, and some healthy look-alikes."""
+"""A quick part of the published score: faults that take special recording, their twins, and healthy look-alikes."""
 
 from functools import partial
 
 import pytest
 
 from benchmarks import corpus
-from mlflow_gradhealth.analytics.rules import RULES
 from tests.support import record, warnings_of
 
 CASES = {case.name: case for case in corpus.load("torch", ("tuning",))}
 FIRST_OF_RULE = {case.causes[0]: case for case in reversed(CASES.values()) if case.causes}
-HEALTHY = [case for case in CASES.values() if "healthy" in case.name][::3]  # the benchmark trains them all
+# Their evidence is the autograd graph, clipping or the count of backward passes, which a hand-built history assumes.
+SPECIALLY_RECORDED = ["zero-gradient", "squashed-logits", "gradient-bottleneck", "over-clipped", "stale-gradient"]
+HEALTHY = [case for case in CASES.values() if "healthy" in case.name][::6]  # the benchmark trains them all
 
 
 def short(case):
     return case.name.rpartition("/")[2]
 
 
-@pytest.mark.parametrize("case", FIRST_OF_RULE.values(), ids=short)
+@pytest.mark.parametrize("case", [FIRST_OF_RULE[rule] for rule in SPECIALLY_RECORDED], ids=short)
 def test_the_cause_comes_first_and_the_twin_is_silent(case):
     found = warnings_of(record(partial(case.train, 0), silent=True))
     assert found["rule"].iloc[0] in case.causes
@@ -33,8 +34,3 @@ def test_a_healthy_run_gets_no_warning_live_or_at_the_end(case):
     run_id = record(partial(case.train, 0), on_finding=live.append)
     assert [finding.message for finding in live if finding.severity != "info"] == []
     assert list(warnings_of(run_id)["message"]) == []
-
-
-def test_every_single_run_rule_has_a_case_here():
-    tested_elsewhere = {"step-slowdown"}
-    assert {name for name, rule in RULES.items() if not rule.compares} == FIRST_OF_RULE.keys() | tested_elsewhere

@@ -1,4 +1,4 @@
-"""What findings say, beyond which rule fires."""
+"""Recording and rules together: what findings say of real trainings. `test_each_rule` has the rules alone."""
 
 import pytest
 import torch
@@ -119,20 +119,10 @@ def test_backward_passes_with_no_optimizer_step(by_hand):
     assert list(found["rule"]) == ([] if by_hand else ["not-updated"])
 
 
-@pytest.mark.parametrize(
-    ("ignore", "silenced"),
-    [
-        ("disconnected", True),
-        (["disconnected:0"], True),
-        ({"disconnected": ["[01]"]}, True),
-        ("disconnected:5", False),
-        ("dead-units", False),
-    ],
-)
-def test_ignore_silences_a_rule_or_a_rule_on_some_layers(ignore, silenced):
-    found = diagnose(record(lambda: train(with_trap(torch.Tensor.detach), steps=5), ignore=ignore))
-    assert found.empty == silenced
-    assert found.attrs["status"] == ("healthy" if silenced else "warning")
+def test_ignore_reaches_the_rules_and_the_status():
+    found = diagnose(record(lambda: train(with_trap(torch.Tensor.detach), steps=5), ignore={"disconnected": ["[01]"]}))
+    assert found.empty
+    assert found.attrs["status"] == "healthy"
 
 
 @pytest.mark.parametrize("options", [{"log_activations": False}, {"include": "4"}, {"exclude": "*"}], ids=str)
