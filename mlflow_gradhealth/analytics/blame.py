@@ -7,6 +7,7 @@ from .comparison import BaselineComparison
 from .findings import TOGETHER, Stage
 
 _STRONG = 2.6  # a factor by which a change stands out as a cause beside another
+_FAR_OFF = 20  # a factor in the learning rate
 
 
 class Cause(Enum):
@@ -33,6 +34,12 @@ def causes(c: BaselineComparison) -> set[Cause]:
     if Cause.CONFIG in strengths and _only_regularised(c):
         return set()
     return set(strengths)
+
+
+def rate_is_graver(c: BaselineComparison) -> bool:
+    """Where both changed: the learning rate is far off, and the run's own record finds no fault with its weights."""
+    far_off = c.step_change is not None and c.step_change.strength >= _FAR_OFF
+    return far_off and not any(row["stage"] == Stage.INITIALISATION for row in c.own)
 
 
 def _suspects(c: BaselineComparison) -> dict[Cause, float]:

@@ -43,6 +43,7 @@ _MOST_MATRICES = 0.6  # share of the weight matrices
 _FIRST_LOSSES = 5  # that are looked for among another optimizer's
 _GENTLE = 0.01  # an update against the weights that is too small to raise a loss
 _BLOCKS, _CLEAR_RISE, _STANDARD_ERRORS = 6, 0.3, 5  # stretches of the run; a rise in the loss, as a share and in noise
+_AT_ONE_GO = 0.6  # share of that rise
 _NO_VARIATION = 1e-4  # as `_FAINT`, where the loss gives no scale for it
 _FEWEST_SAMPLES = 4  # in a batch, to show whether the output varies
 _ERROR_CAP = 10  # times the output's size: a larger error is no scale for its variation
@@ -121,14 +122,16 @@ def _opposed(h: History, other: History) -> bool:
 
 
 def _drifts_up(h: History) -> bool:
-    """Small steps cannot raise a loss whose targets stand still."""
+    """Small steps cannot raise a loss whose targets stand still. One leap is a mishap, and no drift."""
     if len(h.loss) < PATIENCE or not updates(h).max() < _GENTLE:
         return False
     blocks = np.array_split(h.loss.to_numpy(), _BLOCKS)
     levels = np.array([np.median(block) for block in blocks])
     error = max(block.std() / math.sqrt(len(block)) for block in blocks)
     lowest = np.minimum.accumulate(levels)
-    return bool((levels - lowest > np.maximum(_CLEAR_RISE * np.abs(lowest), _STANDARD_ERRORS * error)).any())
+    rise = levels - lowest
+    clear = rise > np.maximum(_CLEAR_RISE * np.abs(lowest), _STANDARD_ERRORS * error)
+    return bool(clear.any() and np.diff(levels).max() < _AT_ONE_GO * rise.max())
 
 
 @once

@@ -19,6 +19,7 @@ from .recipe import BATCH, Recipe, recipe_of, short
 from .scores import Score
 
 _MOST_RECIPES = 4  # of one fit; an ensemble's others are much the same
+_BACK_AT_THE_START = 0.9  # of the first loss
 _CLOCK_POINTS = 33
 _FLOW_STEPS, _FLOW_LAYERS = 16, 10  # the first detail steps, and how many weight matrices stand for all
 
@@ -78,7 +79,7 @@ def _goes_on(history: History, group: Sequence[History]) -> bool:
     before = next((one for one in group if (one.stream["attempt"], one.stream["model"]) == name), None)
     if before is None:
         return False
-    return not (features.learnt(before, 0.3) and history.start_loss > 0.9 * before.start_loss)
+    return not (features.learnt(before, features.PARTLY_LEARNT) and history.start_loss > _BACK_AT_THE_START * before.start_loss)
 
 
 def fit_of(group: Sequence[History], saves: Sequence[Row]) -> tuple[Fit, Clock]:

@@ -99,6 +99,8 @@ def judged(histories: Sequence[History], saves: Sequence[Row] = ()) -> Profile:
         return Profile()
     for history in histories:
         history.stream["steps"], history.stream["last_time"] = history.length, history.time_of(history.last_step)
+        # Steps without an optimizer are held back, so their stream is opened after the first of them.
+        history.stream["time"] = min(history.stream["time"], history.time_of(history.first_step))
         history.saves = [row for row in saves if row["stream"] == history.stream["stream"]]
     attempts.link(histories, saves)
     for history in histories:

@@ -526,3 +526,8 @@ def test_a_policy_whose_output_ignores_its_input_still_struggles():
     policy = HEALTHY.event(Event.REINFORCEMENT, text="policy").stuck()
     assert not features.struggling(policy.history())
     assert features.struggling(policy.alter(ACTIVATIONS, "fc3", unit_range=0).history())
+
+
+def test_a_loss_that_leaps_once_and_stays_up_is_harm():
+    set_back = network().spike(150).alter(STEPS, since=151, loss=1.5)
+    assert [(row["rule"], row["severity"]) for row in told(set_back)] == [("gradient-spike", "warning")]

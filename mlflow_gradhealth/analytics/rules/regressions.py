@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .. import features, wording
-from ..blame import Cause, causes
+from ..blame import Cause, causes, rate_is_graver
 from ..comparison import BaselineComparison
 from ..findings import CRITICAL, INFO, WARNING, Evidence, Finding, Harm, Stage
 from ..recipe import BATCH
@@ -77,7 +77,10 @@ def init_regression(c: BaselineComparison) -> Iterator[Finding]:
     if (change := c.init_change) and Cause.CONFIG not in causes(c):
         severity = _severity(c, Cause.INIT)
         message, advice = f"{change.text} {_result(c, severity)}", _advice(c, Cause.INIT, change.advice)
-        yield Finding(severity, change.layers[0], c.history.first_step, message, advice, change.layers)
+        finding = Finding(severity, change.layers[0], c.history.first_step, message, advice, change.layers)
+        if rate_is_graver(c):
+            finding.stage, finding.evidence = Stage.OPTIMIZER, Evidence.INFERRED
+        yield finding
 
 
 @rule("config-regression", Stage.OPTIMIZER, Evidence.BY_EXCLUSION, compares=True)
