@@ -38,6 +38,7 @@ class Experiment:
     task: Task | None  # None if every run is at settings known to work
     nested: bool = False  # the runs are children of one parent
     same_data: bool = True  # so that any two errors can be compared
+    only_training_loss: bool = False  # it logs no metric, so that is the final metric to rank by
     usual: Recipe | None = None  # what a sweep varies, to tell what changed in a run that has nothing before it
     tags: Mapping[str, str] = field(default_factory=dict)
 

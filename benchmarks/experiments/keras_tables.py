@@ -1,5 +1,7 @@
 """Keras regression on a table: a sweep that logs no validation loss, and folds under a parent run."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 from sklearn.datasets import make_friedman1
@@ -39,7 +41,9 @@ def train(lr: float, init_scale: float, seed: int) -> float:
 
 def sweep(record: Record) -> Experiment:
     rates, scales = (1e-6, 3e-5, 3e-4, 3e-3, 1e-2, 1e-1, 1.0), (0.001, 0.3, 4, 30)
-    return rates_and_scales(record, "keras", train, Task(1.0, 0.07), rates, 3e-3, scales)
+    return replace(
+        rates_and_scales(record, "keras", train, Task(1.0, 0.07), rates, 3e-3, scales), only_training_loss=True
+    )
 
 
 def train_fold(lr: float, fold: int) -> float:

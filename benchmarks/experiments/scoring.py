@@ -17,6 +17,7 @@ from .common import Experiment, Run, recipe_of
 from .replay import Replay
 
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+_LAST_STEPS = 100  # over which a final training loss is averaged
 
 
 def rows_of(framework: str, names: Collection[str]) -> list[dict]:
@@ -81,6 +82,10 @@ def _verdicts(title: str, experiment: Experiment, runs: list[Run]) -> Iterator[d
 
 def _ranking(title: str, experiment: Experiment, runs: list[Run]) -> Iterator[dict]:
     """Whether `sweep` puts the best recipe first, where there are recipes to rank on the same data."""
+    if experiment.only_training_loss:
+        ids = mlflow_gradhealth.scan(title).set_index("run_name")["run_id"]
+        losses = (mlflow_gradhealth.history(ids[run.name])["loss"].tail(_LAST_STEPS).fillna(math.inf) for run in runs)
+        runs = [run._replace(error=float(loss.mean())) for run, loss in zip(runs, losses, strict=True)]
     means = labels.mean_errors(runs)
     if len(means) < 2 or not experiment.same_data:
         return

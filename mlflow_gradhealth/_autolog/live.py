@@ -125,7 +125,7 @@ class Live:
     def _review(self) -> Verdict:
         with self._window_lock:
             histories, saves = self._window.histories(), as_last_seen(self._window.saves, self._window.files)
-        self._verdict = assemble({"run_id": self._run_id}, judged(histories, saves), saves)
+        self._verdict = assemble({"run_id": self._run_id}, judged(histories, saves)).linked(saves)
         return self._verdict
 
     def _without_comparison(self) -> Verdict:

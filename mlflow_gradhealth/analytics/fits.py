@@ -79,7 +79,9 @@ def _goes_on(history: History, group: Sequence[History]) -> bool:
     before = next((one for one in group if (one.stream["attempt"], one.stream["model"]) == name), None)
     if before is None:
         return False
-    return not (features.learnt(before, features.PARTLY_LEARNT) and history.start_loss > _BACK_AT_THE_START * before.start_loss)
+    return not (
+        features.learnt(before, features.PARTLY_LEARNT) and history.start_loss > _BACK_AT_THE_START * before.start_loss
+    )
 
 
 def fit_of(group: Sequence[History], saves: Sequence[Row]) -> tuple[Fit, Clock]:

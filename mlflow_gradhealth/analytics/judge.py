@@ -11,7 +11,7 @@ from ..store.tables import CHECKPOINTS, COMPARISONS, FINDINGS
 from . import outcome, parents, regression, summary
 from .baselines import Baselines, Choice
 from .champion import Entry, is_worse
-from .checkpoints import GOOD, Checkpoints, as_last_seen
+from .checkpoints import GOOD, as_last_seen
 from .comparison import BaselineComparison
 from .description import CHAMPION_TAG, NO_SUMMARY, RECIPE_TAG, SUMMARY_TAG
 from .findings import INFO
@@ -52,16 +52,17 @@ class Judge:
 
     def verdict(self, run: Run, given: Sequence[str] = (), criterion: Criterion | None = None) -> Verdict:
         """`run` has been `filled`. Unless the caller gives baselines or a criterion, it is also stored, for SQL."""
-        verdict = self._verdict(run, given, criterion, all_links=True)
+        verdict = self._linked(self._verdict(run, given, criterion))
         if not given and criterion in (None, Criterion()):
             self._keep(verdict)
         if verdict.baselines.automatic or not verdict.baselines.runs:
             verdict.notes += self._beaten(verdict)
         return verdict
 
-    def quick_verdict(self, run: Run) -> Verdict:
+    def quick_verdict(self, run: Run, links: bool = True) -> Verdict:
         """The same status and findings, for a pass over many runs. Only a flagged run's checkpoints are looked up."""
-        return self._verdict(run, (), None, all_links=False)
+        verdict = self._verdict(run, (), None)
+        return self._linked(verdict) if links and verdict.first else verdict
 
     def comparisons(self, verdict: Verdict) -> list[BaselineComparison]:
         """Each of the run's models beside those of its baselines."""
@@ -99,24 +100,23 @@ class Judge:
 
     def last_good_checkpoint(self, verdict: Verdict, fit: Fit) -> str | None:
         """The intact one with the latest unharmed weights of this fit."""
-        own = set(fit.streams) if len(verdict.fits) > 1 else None
-        entries = (
-            verdict.checkpoints
-            or Checkpoints.of(self.reader, verdict.run, self._saves(verdict.run), verdict.profile.streams, ()).entries
-        )
-        good = [
-            one
-            for one in entries
-            if one["status"] == GOOD and one["action"] == "saved" and (own is None or one["stream"] in own)
-        ]
+        entries = verdict.checkpoints or self._linked(verdict).checkpoints
+        good = [one for one in entries if (one["status"], one["action"]) == (GOOD, "saved")]
+        good = [one for one in good if one["stream"] in fit.streams] if len(verdict.fits) > 1 else good
         return max(good, key=lambda entry: entry["weights_time"])["uri"] if good else None
 
     def is_kept(self, verdict: Verdict) -> bool:
         """Whether the store has this verdict, its checkpoints aside."""
-        return (verdict.run["verdict_key"] or "").startswith(_digest([_columns(verdict), verdict.findings]))
+        return (verdict.run["verdict_key"] or "").startswith(_gist(verdict))
 
-    def _verdict(self, run: Run, given: Sequence[str], asked: Criterion | None, all_links: bool) -> Verdict:
-        reader, profile = self.reader, profile_of(self.reader, run)
+    def _linked(self, verdict: Verdict) -> Verdict:
+        if verdict.children:
+            return parents.summed_up(verdict.run, [self._linked(one) if one.first else one for one in verdict.children])
+        saves = (self.reader.store.rows(record, [verdict.run["run_id"]]) for record in (SAVES, FILES))
+        return verdict.linked(as_last_seen(*saves), self.reader)
+
+    def _verdict(self, run: Run, given: Sequence[str], asked: Criterion | None) -> Verdict:
+        profile = profile_of(self.reader, run)
         if not (profile.streams or run["missing"]) and (children := self._children(run)):
             return parents.summed_up(run, children)
         criterion, doubts = summary.criterion_of(run, profile, asked), []
@@ -130,9 +130,7 @@ class Judge:
         else:
             choice = self._choice(run, profile, fits, criterion, given)
             regressions = self._regressions(run, profile, fits, choice, criterion, doubts)
-        flagged = profile.faults or any(row["severity"] != INFO for row in regressions)
-        saves = self._saves(run) if flagged or all_links else []
-        verdict = assemble(run, profile, saves, regressions, doubts, reader)
+        verdict = assemble(run, profile, regressions, doubts)
         verdict.baselines, verdict.fits, verdict.criterion = choice, fits, criterion
         for fit, entries in zip(fits, choice.by_fit, strict=False):
             if entries and not outcome.measure_of([fit, *(entry.fit for entry in entries)], criterion):
@@ -199,9 +197,6 @@ class Judge:
             reader.store.replace(run["run_id"], {COMPARISONS: [*kept, {"key": key, "findings": json.dumps(found)}]})
         return found
 
-    def _saves(self, run: Run) -> list[Row]:
-        return as_last_seen(*(self.reader.store.rows(record, [run["run_id"]]) for record in (SAVES, FILES)))
-
     def _children(self, run: Run) -> list[Verdict]:
         """Those that were recorded. Any run may be tagged as any other's child, so there may be circles."""
         if run["run_id"] in self._summing_up or self.reader.nearby:
@@ -209,7 +204,7 @@ class Judge:
         self._summing_up.add(run["run_id"])
         try:
             children = (self.reader.filled(child) for child in self.reader.children(run) if not child["aged_out"])
-            verdicts = [self.quick_verdict(child) for child in children]
+            verdicts = [self.quick_verdict(child, links=False) for child in children]
         finally:
             self._summing_up.discard(run["run_id"])
         return [one for one in verdicts if one.profile.streams or one.run["missing"] or one.children]
@@ -230,7 +225,7 @@ class Judge:
 
     def _keep(self, verdict: Verdict) -> None:
         run, columns = verdict.run, _columns(verdict)
-        key = _digest([columns, verdict.findings]) + _digest(verdict.checkpoints)
+        key = _gist(verdict) + _digest([verdict.findings, verdict.checkpoints])
         if key != run["verdict_key"]:
             if (run["status"], run["finding"]) != (columns["status"], columns["finding"]):
                 columns["changed_time"] = self.reader.now
@@ -250,6 +245,10 @@ def _columns(verdict: Verdict) -> Row:
         "peak_lr": verdict.peak_lr,
         "final_loss": verdict.final_loss,
     }
+
+
+def _gist(verdict: Verdict) -> str:
+    return _digest([_columns(verdict), [(row["rule"], row["severity"], row["message"]) for row in verdict.findings]])
 
 
 def _digest(content: object) -> str:

@@ -180,6 +180,6 @@ def _scales(h: History) -> tuple[list[float], float]:
     rows = h.initial[h.initial["matrix"]].sort_values("position").dropna(subset="weight_std")
     if rows.empty or h.first_step:
         return [], 0.0
-    logs = np.log(np.hypot(rows["weight_std"], rows["weight_mean"]).clip(1e-9, 1e9).to_numpy(float))
+    logs = np.log(np.hypot(rows["weight_std"], rows["weight_mean"].fillna(0)).clip(1e-9, 1e9).to_numpy(float))
     means = [part.mean() for part in np.array_split(logs, min(len(logs), _SCALES))]
     return short(means), round(3 / math.sqrt(rows["size"].min()), 3)

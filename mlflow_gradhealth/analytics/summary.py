@@ -49,7 +49,7 @@ class Summary:
 
 
 def stamp_of(run: Run) -> str:
-    said = f"{run['expected_chunks']}{run['metrics']}{run['experiment_options']}"
+    said = f"{run['expected_chunks'] or []}{run['metrics']}{run['experiment_options']}"
     return hashlib.sha256(said.encode(errors="replace")).hexdigest()[:12]
 
 

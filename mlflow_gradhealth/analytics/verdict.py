@@ -1,7 +1,7 @@
 """A run's verdict, as every surface shows it: its status, its findings, and the checkpoints around each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -57,6 +57,18 @@ class Verdict:
         first = self.first
         return self.profile.results.get(first["stream"] if first else self.profile.main, (None, None))
 
+    def linked(self, saves: Sequence[Row], reader: Reader | None = None) -> "Verdict":
+        """With the run's checkpoints, and in each finding those on either side of it."""
+        # What an abandoned attempt did to its own checkpoints stands, though it is only a remark now.
+        as_found = [row for row in self.findings if not row["abandoned"]]
+        as_found += [row for row in self.profile.findings if row["abandoned"]]
+        checkpoints = Checkpoints.of(reader, self.run, saves, self.profile.streams, as_found)
+        rows: list[Any] = [
+            {**row, **checkpoints.around(found), "position": position}
+            for position, (row, found) in enumerate(zip(self.findings, as_found, strict=True))
+        ]
+        return replace(self, findings=rows, checkpoints=checkpoints.entries)
+
     def frame(self) -> pd.DataFrame:
         frame = as_frame(self.run["run_id"], self.findings)
         frame.attrs = {"status": self.status, "notes": self.notes}
@@ -66,32 +78,19 @@ class Verdict:
         return {STATUS_TAG: self.status, FINDING_TAG: self.first["rule"] if self.first else ""}
 
 
-def assemble(
-    run: Any,
-    profile: Profile,
-    saves: Sequence[Row],
-    regressions: Sequence[FindingRow] = (),
-    doubts: Sequence[str] = (),
-    reader: Reader | None = None,
-) -> Verdict:
+def assemble(run: Any, profile: Profile, regressions: Sequence[FindingRow] = (), doubts: Sequence[str] = ()) -> Verdict:
     """The one place where a run gets its status. `doubts` are sentences on what could not be judged."""
-    findings = profile.findings
-    if regressions:
-        current = order.ordered([row for row in findings if not row["abandoned"]], regressions)
-        findings = current + [row for row in findings if row["abandoned"]]
-    checkpoints = Checkpoints.of(reader, run, saves, profile.streams, findings)
-    rows: list[Any] = []
-    for position, finding in enumerate(findings):
-        row = {**finding, **checkpoints.around(finding), "position": position}
-        if row["abandoned"]:
-            row |= {"severity": INFO, "message": f"In attempt {row['attempt']}, before the resume: {row['message']}"}
-        rows.append(row)
+    rows = [row for row in profile.findings if not row["abandoned"]]
+    rows = order.ordered(rows, regressions) if regressions else rows
+    for row in (row for row in profile.findings if row["abandoned"]):
+        message = f"In attempt {row['attempt']}, before the resume: {row['message']}"
+        rows.append({**row, "severity": INFO, "message": message})
     incomplete = " ".join(filter(None, [what_is_missing(run, profile), *doubts])) or None
     status = gravest(*(row["severity"] for row in rows))
     if status == INFO:
         status = HEALTHY if profile.enough and not incomplete else UNKNOWN
     notes = [*filter(None, [incomplete]), *profile.notes]
-    return Verdict(run, profile, status, rows, checkpoints.entries, notes, incomplete)
+    return Verdict(run, profile, status, rows, [], notes, incomplete)
 
 
 def what_is_missing(run: Any, profile: Profile) -> str | None:

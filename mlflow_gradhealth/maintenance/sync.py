@@ -119,11 +119,11 @@ class Sync:
         return False
 
     def _update(self, run: Run) -> None:
-        before, verdict = run["verdict_key"], self._judge.quick_verdict(run)
+        before, verdict = run["verdict_key"], self._judge.quick_verdict(run, links=False)
         if not (verdict.profile.streams or run["missing"] or verdict.children):
             return
-        # Each checkpoint in MLflow costs a request. Where no finding links them, they are looked up once.
-        settled = run["whole"] and not verdict.findings and self._judge.is_kept(verdict)
+        # Each checkpoint in MLflow costs a request. Those of a run that is not flagged are looked up once.
+        settled = run["whole"] and not verdict.first and self._judge.is_kept(verdict)
         if not (settled and any(row["uri"] for row in self.store.rows(SAVES, [run["run_id"]]))):
             verdict = self._judge.verdict(run)
         if run["missing"] not in (None, NO_END):
@@ -154,7 +154,7 @@ class Sync:
         # A trainer that died may have left the right tags, but it left no report.
         if not retagged and (run["whole"] or (not changed and publishing.is_published(self._reader, run["run_id"]))):
             return
-        publishing.publish(self._reader, verdict)
+        publishing.publish(self._reader, verdict if verdict.checkpoints else self._judge.verdict(run))
 
     def _tags_know_more(self, verdict: Verdict) -> bool:
         """A trainer sees rows that it has yet to upload, and may have written chunks that we had to refuse."""

@@ -1,17 +1,14 @@
-"""Verdicts against baselines, and how baselines are chosen."""
+"""Verdicts against baselines, on real training."""
 
 import json
 from functools import partial
 
 import mlflow
-import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from mlflow_gradhealth import GradHealthError, compare, diagnose, scan
-from mlflow_gradhealth.analytics import regression
-from mlflow_gradhealth.analytics.reader import Reader
+from mlflow_gradhealth import compare, diagnose, history
 from tests.support import gradhealth, mlp, record, train
 
 
@@ -57,7 +54,7 @@ def test_a_schedule_that_goes_wrong_has_its_ratio_onset_and_checkpoints(workspac
     run_id = run(1, before=schedule)
     first = diagnose(run_id).iloc[0]
     assert (first.rule, first.step) == ("lr-regression", 80)
-    assert "rose to 0.5, 50x the 0.01" in first.message
+    assert "rose from 0.01 to 0.5 (50x) at step 80" in first.message
     assert (first.last_good_checkpoint, first.first_bad_checkpoint) == (f"{workspace}/60.pt", f"{workspace}/90.pt")
     assert mlflow.get_run(run_id).data.tags["gradhealth.finding"] == "lr-regression"
 
@@ -110,59 +107,40 @@ def test_a_validation_loss_that_both_logged_decides():
     assert "training loss" in compare(run(2, lr=1e-3), baseline).findings["message"][0]
 
 
-def test_baselines_are_given_else_tagged_else_the_latest_healthy_ones():
-    first = run(0, steps=30)
-    assert compare(first).baselines == []
-    assert "No baseline" in repr(compare(first))
-    later = [run(seed, steps=30) for seed in (1, 2, 3)]
-    run(4, steps=30, lr=30.0)
-    run(5, steps=30, build=lambda seed: nn.Linear(64, 10))
-    last = run(6, steps=30)
-    assert compare(last).baselines == later
-    mlflow.MlflowClient().set_tag(first, "gradhealth.baseline", "true")
-    assert compare(last).baselines == [first]
-    assert compare(last, later[0]).baselines == later[:1]
-    assert compare(run(7, steps=30, options={"baseline": later[1]})).baselines == later[1:2]
-    for itself in (last, [last, last]):
-        with pytest.raises(GradHealthError, match="its own baseline"):
-            compare(last, itself)
-
-
-def test_scan_judges_a_sweep_alike_in_any_order_and_names_registered_versions(workspace):
-    verdicts = []
-    for name, rates in (("up", (1e-4, 0.007, 0.01, 2.0)), ("down", (2.0, 0.01, 0.007, 1e-4))):
-        mlflow.set_experiment(name)
-        ids = {rate: run(lr=rate, name=str(rate)) for rate in rates}
-        verdicts.append(scan(name).set_index("run_name")["finding"].to_dict())
-    assert (
-        verdicts[0] == verdicts[1] == {"0.0001": "lr-regression", "0.007": None, "0.01": None, "2.0": "lr-regression"}
-    )
+def test_scan_names_the_registered_versions_of_a_flagged_run(workspace):
+    run(lr=0.01)
     client = mlflow.MlflowClient()
     client.create_registered_model("digits")
-    client.create_model_version("digits", str(workspace), run_id=ids[2.0])
-    said = gradhealth("scan", "down").stdout
+    client.create_model_version("digits", str(workspace), run_id=run(lr=2.0))
+    said = gradhealth("scan", "test").stdout
     assert "Registered from this run: models:/digits/1" in said
-    assert "Healthy runs had peak learning rates of 0.007, 0.01." in said
+    assert "Healthy runs had peak learning rates of 0.01." in said
 
 
-def test_a_scan_after_a_sync_works_out_no_comparison(monkeypatch):
-    mlflow.set_experiment("synced")
-    run(lr=1e-4), run(lr=0.01)
-    assert gradhealth("sync").exit_code == 0
-    monkeypatch.delattr(regression, "judge")
-    assert scan("synced")["finding"].tolist() == ["lr-regression", None]
+def test_the_weight_decay_is_compared_too_and_undoing_what_is_named_repairs_the_run():
+    def adam(lr, decay):
+        return lambda model: torch.optim.Adam(model.parameters(), lr, weight_decay=decay)
+
+    run(0, optimizer=adam(0.005, 1e-4))
+    found = compare(run(1, optimizer=adam(0.015, 0.1))).findings.set_index("rule").loc["config-regression"]
+    assert "weight decay from 0.0001 to 0.1 and the peak learning rate from 0.005 to 0.015" in found.message
+    assert found.severity != "info"
+    assert compare(run(1, optimizer=adam(0.015, 1e-4))).status == "healthy"
 
 
-def test_a_scan_goes_through_the_list_of_runs_no_more_often_as_it_grows(monkeypatch):
-    mlflow.set_experiment("growing")
-    listed, asked, passes = Reader.runs, [], []
-    monkeypatch.setattr(Reader, "runs", lambda *args: asked.append(args) or listed(*args))
-    for size in (2, 4):
-        run(steps=25), run(steps=25)
-        asked.clear()
-        assert len(scan("growing")) == size
-        passes.append(len(asked))
-    assert passes[0] == passes[1]
+def test_a_plateau_schedulers_cuts_are_noticed():
+    def training(metrics):
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        for metric in metrics:
+            train(model, optimizer, 15)
+            scheduler.step(metric)
+
+    record(partial(training, [4, 3, 2, 1, 0]), silent=True)
+    cut = record(partial(training, [4, 4, 4, 4, 4]), silent=True)
+    assert history(cut)["lr"].min() < 1e-4
+    assert "lr-regression" not in regressions(compare(cut))
 
 
 def test_the_gate_and_what_compare_shows():
