@@ -19,13 +19,14 @@ from mlflow_gradhealth import chunks, records
 from mlflow_gradhealth.analytics.profile import profile_of
 from mlflow_gradhealth.analytics.reader import Reader
 from mlflow_gradhealth.capture.schedule import Schedule
+from mlflow_gradhealth.maintenance.inventory import Inventory
+from mlflow_gradhealth.maintenance.sync import Sync
 from mlflow_gradhealth.store import open_store
-from mlflow_gradhealth.store.tables import RUNS
 
 HISTOGRAM = json.dumps([0] * 14 + [3, 11, 40, 130, 400, 900, 500, 60] + [0] * 12, separators=(",", ":"))
 TIMED = """
 import re, sys, time, pathlib
-from mlflow_gradhealth import compare, diagnose, scan
+from mlflow_gradhealth import compare, diagnose, scan, sweep
 import mlflow
 mlflow.search_experiments()  # MLflow's own start
 began = time.perf_counter()
@@ -77,10 +78,10 @@ def synthetic(layers: int, steps: int, lr: float, seed: int) -> chunks.Tables:
     }
 
 
-def add_run(experiment_id: str, rows: chunks.Tables) -> tuple[str, float]:
+def add_run(experiment_id: str, rows: chunks.Tables, tags: dict[str, str] | None = None) -> tuple[str, float]:
     """A finished run whose record is in the store, and the rows a second at which it went in."""
     client = mlflow.MlflowClient()
-    run_id, store = client.create_run(experiment_id).info.run_id, open_store(mlflow.get_tracking_uri())
+    run_id, store = client.create_run(experiment_id, tags=tags).info.run_id, open_store(mlflow.get_tracking_uri())
     began = time.perf_counter()
     store.ingest(run_id, "all.parquet", rows)
     rate = sum(map(len, rows.values())) / (time.perf_counter() - began)
@@ -108,18 +109,24 @@ def long_runs(layers: int, steps: int) -> None:
 
 
 def many_runs(count: int) -> None:
-    experiment_id = mlflow.create_experiment("many")
+    """One run in 50 is slow. Judging each would take an hour, so all but the first few are copies of their rows."""
+    experiment_id, client = mlflow.create_experiment("many"), mlflow.MlflowClient()
     usual, slow = synthetic(3, 100, 1e-3, 0), synthetic(3, 100, 1e-4, 1)
-    ids = [add_run(experiment_id, usual if index % 50 else slow)[0] for index in range(count)]
+    originals = [add_run(experiment_id, rows)[0] for rows in (usual, slow)]
+    Sync(Inventory()).run([experiment_id])
+    tags = [{k: v for k, v in client.get_run(one).data.tags.items() if "gradhealth" in k} for one in originals]
+    slow_one = [index % 50 == 49 for index in range(count - 2)]
+    ids = [add_run(experiment_id, slow if kind else usual, tags[kind])[0] for kind in slow_one]
     reader = Reader()
-    for run in reader.runs(experiment_id):  # as `sync` does
+    for run in reader.runs(experiment_id):
         reader.filled(run)
-    # The records are copies, so one of each kind is judged for all.
-    profiles = [(profile_of(reader, run := reader.run(run_id)), run["profile"])[1] for run_id in ids[:2]]
-    reader.store.update_runs([{"run_id": key, "profile": profiles[bool(at % 50)]} for at, key in enumerate(ids)])
-    assert len(reader.store.rows(RUNS, ids)) == count
-    timed("the comparisons that sync works out for scan, of one run in 50", "scan('many')")
+    judged = [reader.run(run_id) for run_id in originals]
+    copies = [{name: judged[kind][name] for name in ("profile", "summary")} for kind in slow_one]
+    reader.store.update_runs([{"run_id": run_id} | copy for run_id, copy in zip(ids, copies, strict=True)])
+    timed("the comparisons that sync works out, of one run in 50", "scan('many')")
     timed(f"scan, {count:,} synced runs", "scan('many')")
+    timed("of which MLflow's own search", "mlflow.search_runs(experiment_names=['many'], output_format='list')")
+    timed("sweep", "sweep('many')")
 
 
 @click.command()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 LR = frozenset({"lr-regression"})
 INIT = frozenset({"init-regression"})
+CONFIG = frozenset({"config-regression"})
 GRADIENT = frozenset({"gradient-regression"})
 HARMLESS: frozenset[str] = frozenset()
 

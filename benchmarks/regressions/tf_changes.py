@@ -4,7 +4,7 @@ from functools import partial
 
 import keras
 
-from . import GRADIENT, HARMLESS, INIT, LR, Change, Subject, common
+from . import CONFIG, GRADIENT, HARMLESS, INIT, LR, Change, Subject, common
 from .tf_recipes import CNN, MLP, RNN, TRANSFORMER, cnn, mlp, normal, pretrained, rnn, transformer
 
 dropout = partial(keras.layers.Dropout, 0.3, name="dropout")
@@ -30,7 +30,7 @@ SUBJECTS = [
             Change("rate-collapses", CNN.but(schedule=common.jump(40, 0.005)), LR, onset=40),
             Change("rate-low-and-not-loaded", CNN.but(lr=1e-4, build=partial(cnn, load=False)), LR | INIT),
             Change("head-init-smaller", CNN.but(build=partial(cnn, head_init=normal(0.05))), HARMLESS),
-            Change("dropout", CNN.but(build=partial(cnn, neck=dropout)), HARMLESS),
+            Change("dropout", CNN.but(build=partial(cnn, neck=dropout)), CONFIG),
         ],
         pretrained,
     ),

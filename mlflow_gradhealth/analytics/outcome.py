@@ -1,6 +1,7 @@
 """Whether a fit is worse than its baselines, by more than another seed would be."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ _SPREADS, _STANDARD_ERRORS = 2, 2.5
 _MOST_SPREAD = 0.25  # of the progress: baselines that differ by more are not mere seeds
 _SHORTER = 0.9  # share of a baseline's steps and samples
 _OTHER_LOSS = 3  # a ratio of first losses that no other seed gives
+_EARLY, _BEFORE_THAT = 0.05, 2  # a share of the run, and how many times the progress after it counts in all
 _RUINED = 0.1  # share of the baselines' progress
 
 
@@ -97,6 +99,8 @@ def of(ours: Fit, baselines: Sequence[Fit], criterion: Criterion, until: int | N
     theirs = [sign * score.at(step) for score, step, _ in places]
     starts = [sign * score.start for score, _, _ in places if score.start is not None]
     progress = max(_mean(starts) - _mean(theirs), 0.0) if starts else None
+    if progress and (key == TRAINING_LOSS or is_validation_loss(key)):
+        progress = _past_the_first_drop(progress, _mean(theirs), baselines)
     margin = _margin(sign, theirs, progress, [place[:2] for place in places], key == TRAINING_LOSS or sign > 0)
     measure = name_of(key)
     if key == TRAINING_LOSS and starts and _is_another_loss(ours, baselines[-1], own.start, starts):
@@ -116,6 +120,13 @@ def _mean(values: Sequence[float]) -> float:
     return sum(values) / len(values)
 
 
+def _past_the_first_drop(progress: float, level: float, baselines: Sequence[Fit]) -> float:
+    """Large weights, or targets far from zero, give a first loss that any run soon loses. That is no yardstick."""
+    early = [fit.loss.at(fit.first_step + _EARLY * (fit.steps - fit.first_step)) for fit in baselines if fit.loss]
+    early = list(filter(math.isfinite, early))
+    return min(progress, max(_BEFORE_THAT * (_mean(early) - level), abs(level))) if early else progress
+
+
 def _margin(
     sign: int, theirs: list[float], progress: float | None, places: Sequence[tuple[Score, float]], has_floor: bool
 ) -> float:
@@ -129,7 +140,7 @@ def _margin(
         share = min(share, max(level, _LEAST_OF_PROGRESS * progress))
     # While the metric still improves quickly, another seed is simply some steps ahead or behind.
     lag = _mean([sign * (score.at((1 - _BEHIND[few]) * step) - score.at(step)) for score, step in places])
-    noise = _STANDARD_ERRORS * max(score.noise for score, _ in places)
+    noise = _STANDARD_ERRORS * statistics.median_low(score.noise for score, _ in places)
     return max(share, lag, noise, min(_SPREADS * spread, _MOST_SPREAD * progress))
 
 

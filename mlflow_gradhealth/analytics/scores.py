@@ -15,6 +15,8 @@ _POINTS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0)  # shares o
 _WINDOW, _FEWEST_BATCHES = 0.15, 10  # the share of the steps so far, and the least number, that a loss is averaged over
 _NOISY_FROM, _METRIC_WINDOW = 30, 0.1  # a metric with this many points is averaged likewise
 _DIGITS = 5
+_FEWEST_POINTS = 6  # that show a metric's noise
+_NORMAL_QUARTILE = 0.32  # of the magnitude of a standard normal number
 _SAME_KIND = (0.3, 2.0)  # bounds on a validation loss, against the training loss at that time and at the start
 _MOST_BEFORE = 0.9  # share of a metric's progress that may be taken to lie before its first point
 _STILL_IMPROVING = 0.75  # share of the run, after which its best point lies
@@ -72,9 +74,10 @@ def of_metric(steps: Sequence[int], logged: Sequence[float], loss: Score | None,
     ends = sorted({1, *(max(round(share * count), 1) for share in _POINTS)})
     by_step = {steps[end - 1]: values[max(end - width, end // 2) : end].mean() for end in ends}
     noise = 0.0
-    if count >= 6 and np.isfinite(late := values[count // 2 :]).all():
-        # Second differences are blind to the trend, and their median to the odd spike.
-        noise = float(np.median(np.abs(np.diff(late, 2))) / (0.6745 * math.sqrt(6 * width)))
+    if count >= _FEWEST_POINTS and np.isfinite(late := values[-max(count // 2, _FEWEST_POINTS) :]).all():
+        # Second differences are blind to the trend, and their lower quartile to the odd spike.
+        quartile = np.quantile(np.abs(np.diff(late, 2)), 0.25)
+        noise = float(quartile / (_NORMAL_QUARTILE * math.sqrt(6 * width)))
     score = Score(list(by_step), short(list(by_step.values()), _DIGITS), None, short([noise])[0])
     start = _start(float(values[0]), steps[0], score.final, count, loss, is_loss)
     return score._replace(start=None if start is None else short([start], _DIGITS)[0])

@@ -80,7 +80,7 @@ class Sync:
                     wanted.append(self._reader.filled(run))  # all of them first, since any may be another's baseline
         for run in progress(wanted):
             with self._alone(f"Run {run['run_id']}"):
-                self._update(run)
+                self._update(run, afresh=run["run_id"] in run_ids)
         self._result.problems[:0], self._result.remarks = self._reader.notes, self._reader.remarks
         return self._result
 
@@ -118,12 +118,12 @@ class Sync:
             self.store.update_runs([{"run_id": run["run_id"], "status": UNKNOWN}])
         return False
 
-    def _update(self, run: Run) -> None:
+    def _update(self, run: Run, afresh: bool) -> None:
         before, verdict = run["verdict_key"], self._judge.quick_verdict(run, links=False)
         if not (verdict.profile.streams or run["missing"] or verdict.children):
             return
         # Each checkpoint in MLflow costs a request. Those of a run that is not flagged are looked up once.
-        settled = run["whole"] and not verdict.first and self._judge.is_kept(verdict)
+        settled = run["whole"] and not afresh and not verdict.first and self._judge.is_kept(verdict)
         if not (settled and any(row["uri"] for row in self.store.rows(SAVES, [run["run_id"]]))):
             verdict = self._judge.verdict(run)
         if run["missing"] not in (None, NO_END):

@@ -82,6 +82,20 @@ def test_the_margin_goes_by_progress_and_not_by_the_size_of_the_loss():
     assert (first(run_id).severity, said(run_id, tolerance=0.2)) == ("warning", {"lr-regression": "info"})
 
 
+def test_a_huge_first_loss_does_not_widen_the_margin():
+    experiment = Experiment()
+
+    def run(loss, lr):
+        upload(
+            run_id := experiment.begin(),
+            record(loss, lr=lr, steps=200, began=experiment.now).alter(STEPS, until=3, loss=200.0),
+        )
+        return experiment.end(run_id, 200)
+
+    run(0.3, 0.01)
+    assert said(run(0.9, 1e-3))["lr-regression"] == "warning"
+
+
 def test_the_users_metric_from_the_call_the_record_or_the_experiment():
     experiment = Experiment()
     experiment.add(metrics={"score": [10, 40, 50, 50]})
