@@ -143,4 +143,6 @@ def _show(name: str, experiment_id: str, own_database: bool) -> None:
     for line in lines:
         out.print(console.plain(f"  {line}"), soft_wrap=True)
     recipes = sweeps.ranking(judge, verdicts, Criterion(), linked=False)
-    out.print(console.plain(f"\nWhich learning rate? {' '.join(recipes.attrs['notes'])}", "bold"))
+    out.print(f"\nThe best learning rate is {recipes['peak_lr'][0]:g}.", style="bold")
+    for note in recipes.attrs["notes"]:
+        out.print(console.plain(f"  {note}"))
