@@ -114,7 +114,10 @@ def test_plot_draws_the_run_against_the_band_of_its_baselines():
     assert bars["This run"][0] == pytest.approx(mlp(7)[0].weight.std(correction=0).item(), rel=1e-3)
     assert bars["Baselines"][0] == pytest.approx(np.mean([mlp(s)[0].weight.std().item() for s in (1, 2)]), rel=1e-3)
 
-    unlike = mlflow_gradhealth.compare(trainings.hostile(), baselines).plot()  # no layer in common, and NaN
+    cut = mlp()
+    cut.insert(1, trainings.Detach())
+    broken = record(lambda: train(cut, before=lambda step, _, x: x.mul_(np.nan if step > 20 else 1)), silent=True)
+    unlike = mlflow_gradhealth.compare(broken, baselines).plot()
     assert {"NaN", "None", "Baselines"} <= {trace.name for trace in unlike.data}
 
 

@@ -8,8 +8,11 @@ from typing import Any, Generic, TypeVar
 
 from ...analytics import experiment as judging
 from ...analytics import regression, sweeps
+from ...analytics.architecture import difference
 from ...analytics.comparison import BaselineComparison
 from ...analytics.judge import Judge
+from ...analytics.rows import Run
+from ...analytics.summary import known_summary
 from ...analytics.verdict import Verdict
 from ...criterion import Criterion
 from ...errors import GradHealthError, OptionError
@@ -147,7 +150,7 @@ def compare(visit: Visit) -> Answer:
     own, chosen = verdict.run, verdict.baselines.runs
     taken = {one["run_id"] for one in (own, *chosen)}
     listed = visit.reader.runs(own["experiment_id"])
-    others = [one for one in reversed(listed) if one["run_id"] not in taken and one["tagged_status"]]
+    others = [one for one in reversed(listed) if one["run_id"] not in taken and _is_comparable(one, verdict)]
     values: Answer = {"offered": [*chosen, *others[:_OFFERED_BASELINES]], "stream": None}
     if chosen:
         comparison = visit.comparison(verdict)
@@ -177,6 +180,12 @@ def _run_page(visit: Visit, verdict: Verdict, template: str, **values: Any) -> A
         "live": own["run_state"] == "RUNNING",
         "version": _version(verdict),
     }
+
+
+def _is_comparable(run: Run, verdict: Verdict) -> bool:
+    known = known_summary(run)
+    pairs = ((ours, theirs) for ours in verdict.fits for theirs in (known.fits if known else ()))
+    return any(not difference(ours.architecture, theirs.architecture) for ours, theirs in pairs)
 
 
 def _standing(judge: Judge, verdicts: list[Verdict]) -> Answer:
