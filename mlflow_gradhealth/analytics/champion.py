@@ -70,6 +70,7 @@ class Timeline:
         self._times: list[float] = []
         self._standings = [Standing()]
         self.held: set[str] = set()  # the runs that were among the champion's
+        self._in_line: dict[tuple[str, str], tuple[Entry, ...]] = {}
         ordered = sorted(entries, key=lambda entry: (entry.ended, entry.run["run_id"]))
         for time, together in groupby(ordered, key=lambda entry: entry.ended):
             standing = self._standings[-1]
@@ -83,6 +84,10 @@ class Timeline:
     def before(self, time: float) -> Standing:
         return self._standings[bisect_left(self._times, time)]
 
+    def kept_up(self, run: Run, fit: Fit, baselines: Sequence[Entry]) -> bool:
+        """Whether it was already seen to have the recipe of these very baselines, and to be no worse."""
+        return self._in_line.get((run["run_id"], fit.streams[0])) is baselines
+
     def after(self, standing: Standing, entry: Entry) -> Standing:
         fit, champion, metric = entry.fit, standing.champion, self._criterion.metric
         fit_to_serve = entry.sound and fit.steps >= _FEWEST_STEPS and (not metric or metric in fit.metrics)
@@ -91,6 +96,8 @@ class Timeline:
         result = outcome.of(fit, [other.fit for other in champion], self._criterion)
         worse = bool(result and result.worse)
         if fit.same_recipe(champion[-1].fit) and not (worse and _flow_departs(fit, champion[-1].fit)):
+            if not worse:
+                self._in_line[entry.run["run_id"], fit.streams[0]] = champion
             return self._joined(standing, entry, result) if fit_to_serve else standing
         if worse or (standing.best and is_worse(fit, standing.best, self._criterion)):
             known = len(standing.setbacks) >= _MOST_SETBACKS or any(fit.same_recipe(o.fit) for o in standing.setbacks)

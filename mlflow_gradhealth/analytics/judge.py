@@ -124,12 +124,13 @@ class Judge:
         if problem and asked and asked != Criterion():
             raise OptionError(problem)
         fits = self._fits(run, profile, criterion, bool(given or asked))
-        choice, regressions = Choice(reason="its metric cannot be used"), []
+        choice, regressions = Choice(reason="its metric cannot be used"), list[FindingRow]()
         if problem:
             doubts.append(problem)
         else:
-            choice = self._choice(run, profile, fits, criterion, given)
-            regressions = self._regressions(run, profile, fits, choice, criterion, doubts)
+            choice, to_compare = self._choice(run, profile, fits, criterion, given)
+            for fit, entries in to_compare:
+                regressions += self._regressions(run, profile, fit, entries, criterion, doubts, choice.automatic)
         verdict = assemble(run, profile, regressions, doubts)
         verdict.baselines, verdict.fits, verdict.criterion = choice, fits, criterion
         for fit, entries in zip(fits, choice.by_fit, strict=False):
@@ -139,41 +140,46 @@ class Judge:
         return verdict
 
     def _fits(self, run: Run, profile: Profile, criterion: Criterion, afresh: bool) -> Sequence[Fit]:
-        if not profile.fits:
+        if not profile.fit_count:
             return []
-        if not afresh and len(known := self._baselines.summary(run, profile).fits) == len(profile.fits):
+        if not afresh and len(known := self._baselines.summary(run, profile).fits) == profile.fit_count:
             return known
         return summary.fits_of(self.reader, run, profile, criterion.metric)
 
     def _choice(
         self, run: Run, profile: Profile, fits: Sequence[Fit], criterion: Criterion, given: Sequence[str]
-    ) -> Choice:
+    ) -> tuple[Choice, list[tuple[Fit, Sequence[Entry]]]]:
+        """The baselines, and the fits whose records must be set beside theirs."""
         while True:
             choice = self._baselines.choose(run, profile, fits, criterion, given)
-            if not choice.automatic or all(
-                map(regression.nothing_to_tell, fits, choice.by_fit, [criterion] * len(fits))
-            ):
-                return choice
-            # Their records are about to be read, and one that is not whole would mislead.
-            if not (damaged := [other for other in choice.runs if self.reader.filled(other)["missing"]]):
-                return choice
+            to_compare = [
+                (fit, entries)
+                for fit, entries in zip(fits, choice.by_fit, strict=False)
+                if not (choice.automatic and self._baselines.timeline(run, fit, criterion).kept_up(run, fit, entries))
+                and not regression.nothing_to_tell(fit, entries, criterion)
+            ]
+            # A record that is not whole would mislead.
+            needed = choice.runs if choice.automatic and to_compare else []
+            if not (damaged := [other for other in needed if self.reader.filled(other)["missing"]]):
+                return choice, to_compare
             for other in damaged:
                 self._baselines.exclude(other)
 
     def _regressions(
-        self, run: Run, profile: Profile, fits: Sequence[Fit], choice: Choice, criterion: Criterion, doubts: list[str]
+        self,
+        run: Run,
+        profile: Profile,
+        fit: Fit,
+        entries: Sequence[Entry],
+        criterion: Criterion,
+        doubts: list[str],
+        automatic: bool,
     ) -> list[FindingRow]:
-        rows = []
-        for fit, entries in zip(fits, choice.by_fit, strict=False):
-            if regression.nothing_to_tell(fit, entries, criterion):
-                continue
-            found = self._compared(run, profile, fit, entries, criterion, doubts)
-            if any(row["severity"] != INFO for row in found):
-                setbacks = self._baselines.standing(run, fit, criterion).setbacks if choice.automatic else ()
-                first = next(row for row in found if row["severity"] != INFO)
-                first["message"] += regression.first_commit(run, fit, entries, setbacks)
-            rows += found
-        return rows
+        found = self._compared(run, profile, fit, entries, criterion, doubts)
+        if first := next((row for row in found if row["severity"] != INFO), None):
+            setbacks = self._baselines.standing(run, fit, criterion).setbacks if automatic else ()
+            first["message"] += regression.first_commit(run, fit, entries, setbacks)
+        return found
 
     def _compared(
         self, run: Run, profile: Profile, fit: Fit, entries: Sequence[Entry], criterion: Criterion, doubts: list[str]
@@ -193,7 +199,7 @@ class Judge:
             causes = "; ".join(failed(errors)) or "their records cannot be read"
             doubts.append(f"It cannot be compared with its baselines: {causes}.")
         else:
-            kept = known[-_KEPT_COMPARISONS * len(profile.fits) :]
+            kept = known[-_KEPT_COMPARISONS * profile.fit_count :]
             reader.store.replace(run["run_id"], {COMPARISONS: [*kept, {"key": key, "findings": json.dumps(found)}]})
         return found
 

@@ -3,10 +3,9 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import asdict, dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,8 @@ class Profile:
     steps: int = 0  # that led to the final weights of its longest training
     results: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)  # peak rate and final loss
     main: str = ""  # the stream of that training
-    fits: list[Any] = field(default_factory=list)  # each `Fit` with its `Clock`, as JSON has them
+    fits: str = "[]"  # JSON of each `Fit` with its `Clock`. It is parsed only where the summary will not do.
+    fit_count: int = 0
     closed: bool = False  # its trainers said that they had ended
     version: str = ""
 
@@ -44,7 +44,7 @@ class Profile:
     def final_streams(self) -> list[Stream]:
         return [stream for stream in self.streams if stream["final"]]
 
-    @property
+    @cached_property
     def options(self) -> Row:
         return json.loads(self.streams[-1]["options"]) if self.streams else {"ignore": [], "baseline": []}
 
@@ -81,9 +81,9 @@ def profile_of(reader: Reader, run: Run) -> Profile:
     streams = loading.streams_of(store, run_id)
     histories = [loading.load(store, run_id, stream, ended) for stream in streams]
     profile = judged(histories, saves)
-    profile.fits = [fits.fit_of(group, saves) for group in fits.grouped(_final(histories))]
-    profile.version = version
-    text = run["profile"] = json.dumps(vars(profile))
+    found = [fits.fit_of(group, saves) for group in fits.grouped(_final(histories))]
+    profile.fits, profile.fit_count, profile.version = json.dumps(found), len(found), version
+    text = run["profile"] = json.dumps(asdict(profile))
     run["summary"] = None
     if store.chunk_names(run_id) == known:  # else rows came meanwhile
         store.update_runs([{"run_id": run_id, "profile": text, "summary": None}])

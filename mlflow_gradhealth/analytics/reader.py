@@ -227,7 +227,7 @@ class Reader:
             old = stored.get(new["run_id"]) or dict.fromkeys(RUNS.columns)
             same_record = all(old[name] == new[name] for name in _WATCHED)
             new |= {"whole": bool(old["whole"] and same_record), "aged_out": bool(old["aged_out"])}
-            if any(old.get(name) != value for name, value in new.items()):
+            if not new.items() <= old.items():
                 changed.append(new)
             self._described.setdefault(new["run_id"], {}).update(old | new)
         self.store.note_origin([row["run_id"] for row in told])

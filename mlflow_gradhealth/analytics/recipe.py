@@ -1,6 +1,7 @@
 """What the user chose for one model and its optimizer, as recorded. Runs of one recipe differ by seed, fold or data."""
 
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ class Recipe(NamedTuple):
     def same_rate(self, other: "Recipe") -> bool:
         if self.peak is None or other.peak is None:
             return True
+        if (self.peak, self.groups) == (other.peak, other.groups):
+            return self.same_schedule(other)
         ours, theirs = [self.peak, *self.groups], [other.peak, *other.groups]
         return len(ours) == len(theirs) and max(map(_ratio, ours, theirs)) < _SAME_RATE and self.same_schedule(other)
 
@@ -116,7 +119,7 @@ def _ratio(a: float, b: float) -> float:
 
 
 def _apart(ours: list[float], theirs: list[float]) -> float:
-    return max((abs(a - b) for a, b in zip(ours, theirs, strict=False)), default=0.0)
+    return 0.0 if ours == theirs else max(map(abs, map(operator.sub, ours, theirs)), default=0.0)
 
 
 def planned_rates(h: History) -> pd.Series:

@@ -1,8 +1,8 @@
 """How far a training got by one measure, in few enough numbers to fit into a tag."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -33,13 +33,12 @@ class Score(NamedTuple):
         return self.values[-1]
 
     def at(self, step: float) -> float:
-        points = list(zip(self.steps, self.values, strict=True))
-        if step < self.steps[0]:
-            points.insert(0, (0, self.values[0] if self.start is None else self.start))
-        for (before, earlier), (after, later) in pairwise(points):
-            if step < after:
-                return earlier + (later - earlier) * (step - before) / (after - before)
-        return self.final
+        steps, values = self.steps, self.values
+        if (at := bisect_right(steps, step)) == len(steps):
+            return values[-1]
+        first = values[0] if self.start is None else self.start
+        before, earlier = (steps[at - 1], values[at - 1]) if at else (0, first)
+        return earlier + (values[at] - earlier) * (step - before) / (steps[at] - before)
 
     def levelled_off(self, sign: int) -> bool:
         """Whether it had stopped improving, as where training is stopped early. `sign` is -1 if more is better."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ from .scores import Score
 _FORMAT = 1
 _MOST_FITS = 4  # the last ones of a run
 _LONGEST_TAG = 5000  # that every MLflow 3 takes
+_JUDGED = re.compile(r'\[1,"","\w+",(\d+\.?\d*),')  # the start of a tag, which is quicker to read than all of it
 _VERDICT_SECONDS = 120  # from a trainer's verdict to the end of its run, at most
 
 
@@ -55,10 +57,9 @@ def stamp_of(run: Run) -> str:
 
 def judged_at(run: Run) -> float | None:
     """A trainer gives its verdict just before its run ends. A run that ended in between is no baseline for it."""
-    try:
-        judged = float(json.loads(run["tagged_summary"] or "")[3])
-    except (ValueError, TypeError, LookupError):
+    if not (found := _JUDGED.match(run["tagged_summary"] or "")):
         return None
+    judged = float(found[1])
     return judged if run["end_time"] and 0 <= run["end_time"] - judged < _VERDICT_SECONDS else None
 
 
@@ -70,7 +71,8 @@ def criterion_of(run: Run, profile: Profile, given: Criterion | None = None) -> 
 
 def fits_of(reader: Reader, run: Run, profile: Profile, metric: str | None = None) -> list[Fit]:
     """All of them, scored by the run's own metrics and by this one. `run` has been `filled`."""
-    found, clocks = [Fit.parse(fit) for fit, _ in profile.fits], [Clock(*clock) for _, clock in profile.fits]
+    pairs = json.loads(profile.fits)
+    found, clocks = [Fit.parse(fit) for fit, _ in pairs], [Clock(*clock) for _, clock in pairs]
     curves = json.loads(run["curves"] or "{}")
     if metric and metric not in curves:
         curves[metric] = reader.curve(run, metric)

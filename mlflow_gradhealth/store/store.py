@@ -105,10 +105,12 @@ class Store:
 
     def rows(self, record: Record, run_ids: Collection[str]) -> list[Row]:
         table, ids, found = TABLES[record.name], list(run_ids), []
+        names = table.columns.keys()
         with self.engine.connect() as connection:
             for start in range(0, len(ids), _BATCH):
                 query = table.select().where(table.c.run_id.in_(ids[start : start + _BATCH]))
-                found += [dict(row) for row in connection.execute(query.order_by(*table.primary_key)).mappings()]
+                rows = connection.execute(query.order_by(*table.primary_key)).all()
+                found += [dict(zip(names, row, strict=True)) for row in rows]
         return found
 
     def runs_where(self, **equal: Any) -> list[Row]:
