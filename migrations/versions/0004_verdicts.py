@@ -10,7 +10,7 @@ TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 COLUMNS = {
     "gradhealth_save_rows": "holds",
-    "gradhealth_run_rows": "parent_id datasets experiment_options summary tagged_summary tagged_champion",
+    "gradhealth_run_rows": "parent_id datasets experiment_options summary settled tagged_summary tagged_champion",
 }
 LABELS = "gradhealth_label_rows"
 # By view: its table, and that table's columns.

@@ -25,6 +25,7 @@ _NONE_FOUND = "no sound run of this architecture ended before it in the experime
 class Choice:
     by_fit: list[Sequence[Entry]] = field(default_factory=list)  # for each of the run's fits
     reason: str = _NONE_FOUND
+    recalled: Sequence[str] = ()  # their ids, where the choice was not made again
 
     @property
     def runs(self) -> list[Run]:
@@ -37,7 +38,7 @@ class Choice:
     @property
     def joined_ids(self) -> str | None:
         """As in the column `baselines`."""
-        return ",".join(run["run_id"] for run in self.runs) or None
+        return ",".join(self.recalled or (run["run_id"] for run in self.runs)) or None
 
 
 class Baselines:

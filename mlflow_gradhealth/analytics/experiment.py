@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from . import settled
 from .judge import Judge
 from .reader import Progress, Reader
 from .verdict import Verdict
@@ -35,7 +36,10 @@ def verdicts(judge: Judge, experiment_id: str, progress: Progress = iter) -> lis
     runs = [run for run in judge.reader.runs(experiment_id) if not run["aged_out"]]
     for run in progress(runs):  # all of them first, since any may be another's baseline
         judge.reader.filled(run)
-    return [judge.quick_verdict(run) for run in runs]
+    keys = settled.keys(judge.reader.runs(experiment_id))
+    judged = [judge.recalled_verdict(run, keys.get(run["run_id"])) for run in runs]
+    settled.keep(judge.reader, judged)
+    return judged
 
 
 def table(reader: Reader, judged: list[Verdict]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from ..criterion import Criterion
 from ..errors import GradHealthError, OptionError
 from ..records import FILES, SAVES, Row
 from ..store.tables import CHECKPOINTS, COMPARISONS, FINDINGS
-from . import outcome, parents, regression, summary
+from . import outcome, parents, regression, settled, summary
 from .baselines import Baselines, Choice
 from .champion import Entry, is_worse
 from .checkpoints import GOOD, as_last_seen
@@ -64,6 +64,19 @@ class Judge:
         verdict = self._verdict(run, (), None)
         return self._linked(verdict) if links and verdict.first else verdict
 
+    def recalled_verdict(self, run: Run, key: str | None) -> Verdict:
+        """As `quick_verdict`, from a kept comparison if that still holds. It then has no fits and no runs."""
+        if (kept := settled.recall(run, key)) is None:
+            return self.quick_verdict(run)
+        verdict = assemble(run, profile_of(self.reader, run), kept[1])
+        verdict.baselines = Choice(recalled=kept[0])
+        return self._linked(verdict) if verdict.first else verdict
+
+    def fits(self, verdict: Verdict) -> tuple[Sequence[Fit], Criterion]:
+        """The run's fits and what it is judged by, also for a verdict that was recalled."""
+        criterion = summary.criterion_of(verdict.run, verdict.profile)
+        return verdict.fits or self._fits(verdict.run, verdict.profile, criterion, False), criterion
+
     def comparisons(self, verdict: Verdict) -> list[BaselineComparison]:
         """Each of the run's models beside those of its baselines."""
         return [
@@ -102,7 +115,7 @@ class Judge:
         """The intact one with the latest unharmed weights of this fit."""
         entries = verdict.checkpoints or self._linked(verdict).checkpoints
         good = [one for one in entries if (one["status"], one["action"]) == (GOOD, "saved")]
-        good = [one for one in good if one["stream"] in fit.streams] if len(verdict.fits) > 1 else good
+        good = [one for one in good if one["stream"] in fit.streams] if verdict.profile.fit_count > 1 else good
         return max(good, key=lambda entry: entry["weights_time"])["uri"] if good else None
 
     def is_kept(self, verdict: Verdict) -> bool:

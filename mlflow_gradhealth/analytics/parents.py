@@ -30,7 +30,7 @@ def summed_up(run: Run, children: Sequence[Verdict]) -> Verdict:
     doubt = f"The health of {doubtful:,} of its child runs is unknown." if doubtful else None
     notes = [*filter(None, [doubt]), f"{tally([child.status for child in children])} `gradhealth sweep` ranks them."]
     choice = Choice(reason="each of its child runs has its own")
-    return Verdict(run, Profile(), ranked[0].status, findings, [], notes, doubt, choice, children=children)
+    return Verdict(run, Profile(), ranked[0].status, findings, [], notes, doubt, baselines=choice, children=children)
 
 
 def tally(statuses: Sequence[str]) -> str:

@@ -33,6 +33,7 @@ class Run(TypedDict):
     missing: str | None
     profile: str | None
     summary: str | None
+    settled: str | None
     verdict_key: str | None
     status: str | None
     finding: str | None

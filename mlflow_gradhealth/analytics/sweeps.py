@@ -76,7 +76,9 @@ def ranking(judge: Judge, verdicts: Sequence[Verdict], asked: Criterion, linked:
 
     Unless it is `linked`, no checkpoint is looked up.
     """
-    ended = [verdict for verdict in verdicts if verdict.fits and verdict.run["end_time"]]
+    ended = [verdict for verdict in verdicts if verdict.profile.fit_count and verdict.run["end_time"]]
+    for verdict in ended:
+        verdict.fits, verdict.criterion = judge.fits(verdict)
     rows, notes = [], []
     if ended:
         criterion = _criterion(ended, asked)

@@ -28,6 +28,7 @@ class Verdict:
     checkpoints: list[Row] = field(default_factory=list)  # of `CHECKPOINTS`
     notes: list[str] = field(default_factory=list)
     incomplete: str | None = None  # sentences on what the record lacks, or what else keeps it from being judged
+    regressions: Sequence[FindingRow] = ()  # as they were found, before they took their place in `findings`
     baselines: Choice = field(default_factory=Choice)
     fits: Sequence[Fit] = ()
     criterion: Criterion = field(default_factory=Criterion)
@@ -90,7 +91,7 @@ def assemble(run: Any, profile: Profile, regressions: Sequence[FindingRow] = (),
     if status == INFO:
         status = HEALTHY if profile.enough and not incomplete else UNKNOWN
     notes = [*filter(None, [incomplete]), *profile.notes]
-    return Verdict(run, profile, status, rows, [], notes, incomplete)
+    return Verdict(run, profile, status, rows, [], notes, incomplete, regressions)
 
 
 def what_is_missing(run: Any, profile: Profile) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import chunks
+from ..analytics import settled
 from ..analytics.description import CHAMPION_TAG, FINDING_TAG, STATUS_TAG, SUMMARY_TAG
 from ..analytics.findings import CRITICAL, UNKNOWN, WARNING
 from ..analytics.judge import Judge
@@ -78,9 +79,13 @@ class Sync:
             with self._alone(f"Run {run['run_id']}"):
                 if run["run_id"] in recorded or self._reader.children(run) or self._was_recorded(run):
                     wanted.append(self._reader.filled(run))  # all of them first, since any may be another's baseline
+        verdicts = []
         for run in progress(wanted):
             with self._alone(f"Run {run['run_id']}"):
-                self._update(run, afresh=run["run_id"] in run_ids)
+                verdicts.append(self._judge.quick_verdict(run, links=False))
+                self._update(verdicts[-1], afresh=run["run_id"] in run_ids)
+        with self._alone("The comparisons"):  # so that the next scan is quick
+            settled.keep(self._reader, verdicts)
         self._result.problems[:0], self._result.remarks = self._reader.notes, self._reader.remarks
         return self._result
 
@@ -118,13 +123,13 @@ class Sync:
             self.store.update_runs([{"run_id": run["run_id"], "status": UNKNOWN}])
         return False
 
-    def _update(self, run: Run, afresh: bool) -> None:
-        before, verdict = run["verdict_key"], self._judge.quick_verdict(run, links=False)
+    def _update(self, verdict: Verdict, afresh: bool) -> None:
+        run, before = verdict.run, verdict.run["verdict_key"]
         if not (verdict.profile.streams or run["missing"] or verdict.children):
             return
         # Each checkpoint in MLflow costs a request. Those of a run that is not flagged are looked up once.
-        settled = run["whole"] and not afresh and not verdict.first and self._judge.is_kept(verdict)
-        if not (settled and any(row["uri"] for row in self.store.rows(SAVES, [run["run_id"]]))):
+        unchanged = run["whole"] and not afresh and not verdict.first and self._judge.is_kept(verdict)
+        if not (unchanged and any(row["uri"] for row in self.store.rows(SAVES, [run["run_id"]]))):
             verdict = self._judge.verdict(run)
         if run["missing"] not in (None, NO_END):
             self._result.problems.append(f"Run {run['run_id']} ({run['run_name']}): {verdict.incomplete}")

@@ -12,6 +12,7 @@ _CONCLUSIONS = (
     "profile",
     "verdict_key",
     "summary",
+    "settled",
     "curves",
     "status",
     "finding",

@@ -35,7 +35,7 @@ class Store:
                 return
             for name, rows in of_run(tables, run_id).items():
                 bulk.load(connection, TABLES[name].name, run_id, rows)
-            outdated = dict.fromkeys(("profile", "summary", "verdict_key", "missing")) | {"whole": False}
+            outdated = dict.fromkeys(("profile", "summary", "settled", "verdict_key", "missing")) | {"whole": False}
             connection.execute(runs.update().where(runs.c.run_id == run_id).values(outdated))
 
     def note_origin(self, run_ids: Collection[str], found: bool = True) -> None:

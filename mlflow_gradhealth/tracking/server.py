@@ -26,6 +26,7 @@ from . import background
 
 PROBE_SECONDS = 5.0
 _GRACE_SECONDS = 1.0  # between two probes
+_PAGE = 10_000  # runs, as in `mlflow.search_runs`: the server sorts the whole experiment for each page
 _DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306}
 
 
@@ -166,7 +167,7 @@ class Server:
         token = None
         while True:
             with self.asking(f"There is no experiment {experiment_id!r}."):
-                page = self.client.search_runs([experiment_id], filter_string, max_results=1000, page_token=token)
+                page = self.client.search_runs([experiment_id], filter_string, max_results=_PAGE, page_token=token)
             self._artifact_uris.update((run.info.run_id, run.info.artifact_uri) for run in page)
             yield from page
             if not (token := page.token):

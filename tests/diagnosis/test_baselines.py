@@ -59,6 +59,19 @@ def test_a_slow_run_never_excuses_a_later_one_and_gets_a_note_once_beaten():
     assert diagnose(good).attrs["notes"] == []
 
 
+def test_a_scan_follows_a_change_to_an_earlier_run():
+    experiment = Experiment()
+    good, slow = experiment.add(), experiment.add(1.2, lr=1e-3)
+    assert scan("test").equals(scan("test"))
+    assert statuses() == ["healthy", "warning"]
+    experiment.client.set_tag(slow, "gradhealth.baseline", "true")
+    assert statuses() == ["healthy", "healthy"]
+    experiment.client.delete_tag(slow, "gradhealth.baseline")
+    assert statuses() == ["healthy", "warning"]
+    experiment.client.delete_run(good)
+    assert statuses() == ["healthy"]
+
+
 def test_drifting_data_is_held_against_last_week():
     experiment = Experiment()
     weeks = [experiment.add(0.3 + 0.06 * week) for week in range(6)]
