@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .errors import GradHealthError, redact
+from .criterion import Criterion
+from .errors import GradHealthError, OptionError, redact
 from .records import FILES, HISTOGRAM_BINS, RECORDS, SAVES, STREAMS, Event, Record, Row
 
 FORMAT = 1
@@ -213,15 +214,25 @@ def _check_values(tables: Tables) -> None:
         options = json.loads(text)
         if not (isinstance(options, dict) and all(_is_texts(options.get(name)) for name in ("ignore", "baseline"))):
             raise ValueError("a stream's options are malformed")
+        try:
+            Criterion.checked(*map(options.get, Criterion.NAMES))
+        except OptionError as error:
+            raise ValueError(f"a stream's {error}".rstrip(".")) from None
     if (events := tables.get("event")) is not None:
         dropped = events.filter(pc.equal(events["kind"], Event.DROPPED.value))
         _require(pc.is_valid(dropped["value"]), "a count of dropped rows is missing")
+        for row in events.filter(pc.equal(events["kind"], Event.PLATEAU.value)).to_pylist():
+            if row["value"] is None or not (row["text"] or "").isdecimal():
+                raise ValueError("a plateau scheduler's settings are malformed")
     for row in tables[SAVES.name].to_pylist() if SAVES.name in tables else ():
         on_disk = row["path"] and row["file"] and row["action"] != "uploaded"
         if not (on_disk or row["uri"]) or (row["path"] and not row["file"]):
             raise ValueError("a checkpoint has no place")
         if row["step"] is None and row["action"] != "loaded":
             raise ValueError("a checkpoint has no step")
+        holds = json.loads(row["holds"] or "{}")
+        if not (isinstance(holds, dict) and all(isinstance(step, int) for step in holds.values())):
+            raise ValueError("a checkpoint's list of models is malformed")
 
 
 def _require(holds: pa.ChunkedArray, complaint: str) -> None:

@@ -52,6 +52,11 @@ class Baselines:
         self._tagged: dict[str, list[Run]] = {}
         self._streams: dict[str, dict[str, Architecture]] = {}
 
+    @property
+    def left_some_out(self) -> bool:
+        """Whether more runs lacked their tags than could be fetched."""
+        return self._fetches < 0
+
     def summary(self, run: Run, profile: Profile | None = None) -> Summary:
         """Of a run that has been `filled`."""
         if profile is None or (found := self._summaries.get(run["run_id"])) is None:

@@ -29,6 +29,7 @@ _NO_PROGRESS = (
     "that does, with metric= or the experiment's tag gradhealth.metric."
 )
 _NO_MEASURE = f"{NOT_COMPARED}: it shares no loss or metric with its baselines."
+_UNTAGGED = "Some older runs were not looked at as baselines, since they lack their tags. `gradhealth sync` adds those."
 
 
 class Judge:
@@ -56,7 +57,7 @@ class Judge:
         if not given and criterion in (None, Criterion()):
             self._keep(verdict)
         if verdict.baselines.automatic or not verdict.baselines.runs:
-            verdict.notes += self._beaten(verdict)
+            verdict.notes += self._beaten(verdict) + [_UNTAGGED] * self._baselines.left_some_out
         return verdict
 
     def quick_verdict(self, run: Run, links: bool = True) -> Verdict:
@@ -97,7 +98,7 @@ class Judge:
         held = not verdict.criterion.problem and self._baselines.holds(run, own, verdict.criterion)
         return verdict.tags() | {
             RECIPE_TAG: "; ".join(dict.fromkeys(map(str, fit.recipes)))[:_LONGEST_RECIPE],
-            SUMMARY_TAG: own.as_tag(judged),
+            SUMMARY_TAG: own.as_tag(run["run_id"], judged),
             CHAMPION_TAG: fit.architecture.key if held else "",
         }
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 from .. import chunks
@@ -108,12 +109,13 @@ class Reader:
         if not self.nearby or self.offline:
             return self.runs(experiment_id)
         if experiment_id not in self._listed:
-            found = self.server.latest_runs(experiment_id, "", _NEARBY)
+            search, ended = partial(self.server.latest_runs, experiment_id, _NEARBY), "attributes.status != 'RUNNING'"
+            found = search(ended)
             if len(found) == _NEARBY:
                 # Only a run that was among the champion's has a say in who is champion now.
-                champions = [f"tags.`{CHAMPION_TAG}` {which}" for which in ("!= ''", f"= '{architecture}'")]
-                for condition in (*champions, f"tags.`{BASELINE_TAG}` ILIKE '%true%'"):
-                    found += self.server.latest_runs(experiment_id, condition, _NEARBY)
+                for which in ("!= ''", f"= '{architecture}'"):
+                    found += search(f"{ended} AND tags.`{CHAMPION_TAG}` {which}")
+            found += search(f"tags.`{BASELINE_TAG}` ILIKE '%true%'")
             rows = self._describe({run.info.run_id: run for run in found}.values())
             self._listed[experiment_id] = sorted(rows, key=lambda row: (row["start_time"], row["run_id"]))
         return self._listed[experiment_id]

@@ -36,7 +36,8 @@ _FACTS = (
 
 def keys(runs: Sequence[Run]) -> dict[str, str]:
     """For each whole run of an experiment, a digest of all that its comparison depends on."""
-    digest, found = hashlib.sha256(rules_version().encode()), {}
+    digest = hashlib.sha256(rules_version().encode())
+    found: dict[str, str] = {}
     for run in (run for run in runs if run["is_baseline"]):
         digest.update(_facts(run))
     ended = sorted((run for run in runs if run["end_time"]), key=lambda run: run["end_time"] or 0)

@@ -18,8 +18,8 @@ from .scores import Score
 _FORMAT = 1
 _MOST_FITS = 4  # the last ones of a run
 _LONGEST_TAG = 5000  # that every MLflow 3 takes
-_JUDGED = re.compile(r'\[1,"","\w+",(\d+\.?\d*),')  # the start of a tag, which is quicker to read than all of it
-_VERDICT_SECONDS = 120  # from a trainer's verdict to the end of its run, at most
+_JUDGED = re.compile(r'\[1,"","\w+","(\w+)@(\d+\.?\d*)",')  # the start of a tag, which is quick to read
+_VERDICT_SECONDS = 60  # from a trainer's verdict to the end of its run, at most
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Summary:
     fits: Sequence[Fit]
     clean: bool  # its record is whole, and has no warning of its own
     stamp: str  # stands for what MLflow said of the run when this was made
-    judged: float | None = None  # when its trainer chose its baselines
+    judged: str | None = None  # `RUN@TIME`: when its trainer chose its baselines. Tags may be copied to another run.
     version: str = ""
 
     def dump(self) -> str:
@@ -44,9 +44,9 @@ class Summary:
         except (ValueError, TypeError, AttributeError):
             return None
 
-    def as_tag(self, judged: float | None) -> str:
+    def as_tag(self, run_id: str, judged: float | None) -> str:
         """Empty if it does not fit. Without the version, so that an upgrade rewrites only the tags that it changes."""
-        text = replace(self, judged=judged, version="").dump()
+        text = replace(self, judged=f"{run_id[:8]}@{judged}" if judged else None, version="").dump()
         return text if len(text) <= _LONGEST_TAG else ""
 
 
@@ -57,9 +57,9 @@ def stamp_of(run: Run) -> str:
 
 def judged_at(run: Run) -> float | None:
     """A trainer gives its verdict just before its run ends. A run that ended in between is no baseline for it."""
-    if not (found := _JUDGED.match(run["tagged_summary"] or "")):
+    if not (found := _JUDGED.match(run["tagged_summary"] or "")) or found[1] != run["run_id"][:8]:
         return None
-    judged = float(found[1])
+    judged = float(found[2])
     return judged if run["end_time"] and 0 <= run["end_time"] - judged < _VERDICT_SECONDS else None
 
 

@@ -98,7 +98,7 @@ class Stream:
         """A scheduler cuts its learning rate when a metric stalls, so such cuts are no choice of the user's."""
         if not self._follows_plateaus:
             self._follows_plateaus = True
-            self.event(self.next_step, Event.PLATEAU, value=float(factor), text=str(patience))
+            self.event(self.next_step, Event.PLATEAU, value=float(factor), text=f"{min(max(patience, 0), 1e9):.0f}")
 
     def unseen(self, what: str, kind: Event = Event.UNSEEN) -> None:
         """Say once what cannot be recorded, as a noun phrase. The diagnosis repeats it."""

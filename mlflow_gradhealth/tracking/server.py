@@ -173,12 +173,11 @@ class Server:
             if not (token := page.token):
                 return
 
-    def latest_runs(self, experiment_id: str, filter_string: str, count: int) -> list[Any]:
+    def latest_runs(self, experiment_id: str, count: int, filter_string: str) -> list[Any]:
         """Those that ended last, from one request."""
-        ended = " AND ".join(filter(None, ("attributes.status != 'RUNNING'", filter_string)))
         with self.asking(f"There is no experiment {experiment_id!r}."):
             page = self.client.search_runs(
-                [experiment_id], ended, max_results=count, order_by=["attributes.end_time DESC"]
+                [experiment_id], filter_string, max_results=count, order_by=["attributes.end_time DESC"]
             )
         self._artifact_uris.update((run.info.run_id, run.info.artifact_uri) for run in page)
         return list(page)

@@ -80,6 +80,7 @@ BAD = {
     "deep-options": (_with("stream", options="[" * 100_000), "is damaged"),
     "options-of-a-list": (_with("stream", options="[]"), "options are malformed"),
     "ignore": (_with("stream", options=json.dumps({"ignore": 5, "baseline": []})), "options are malformed"),
+    "metric": (_with("stream", options=json.dumps({"ignore": [], "baseline": [], "metric": 5})), "metric must be"),
     "no-stream": (_with("step", stream=None), "has no stream"),
     "other-stream": (_with("parameter", stream="t"), "belongs to no stream"),
     "step": (_with("step", step=-1), "a step is out of range"),

@@ -184,3 +184,23 @@ def test_a_pass_that_no_update_follows_keeps_nothing_alive(ending):
         assert all(reference.expired() for reference in references)
 
     record(training)
+
+
+def test_an_actor_that_starts_after_its_critic_has_its_first_loss():
+    losses = []
+
+    def training():
+        actor, critic, x = torch.nn.Linear(4, 2), torch.nn.Linear(2, 1), torch.ones(8, 4)
+        acts, judges = (torch.optim.SGD(model.parameters(), 0.01) for model in (actor, critic))
+        for step in range(40):
+            judges.zero_grad()
+            critic(x[:, :2]).square().mean().backward()
+            judges.step()
+            if step >= 37:
+                acts.zero_grad()
+                (loss := -critic(actor(x)).mean()).backward()
+                acts.step()
+                losses.append(loss.item())
+
+    steps = history(record(training))
+    assert steps["loss"][steps["model"] == steps["model"].iloc[-1]].tolist() == pytest.approx(losses)

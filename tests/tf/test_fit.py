@@ -10,6 +10,8 @@ import tensorflow as tf
 from keras import layers
 
 import mlflow_gradhealth as gh
+from mlflow_gradhealth.analytics.reader import Reader
+from mlflow_gradhealth.records import EVENTS
 from tests.support import record, warnings_of
 from tests.tf import support
 from tests.tf.support import (
@@ -278,3 +280,10 @@ def test_tiny_and_huge_gradients_are_not_zero_or_infinite():
     factors = [1e-30, 0.0, 1e30]
     norms = gh.history(record(training, log_every_n_steps=100))["grad_norm"]
     assert list(norms) == pytest.approx([math.sqrt(2) * factor for factor in factors] * 2, rel=1e-6, abs=0)
+
+
+def test_a_plateau_callback_is_part_of_the_recipe():
+    callback = keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=3)
+    run_id = record(lambda: fit(mlp(), callbacks=[callback]))
+    events = Reader().store.frame(EVENTS, run_id)
+    assert events[events["kind"] == "plateau"][["value", "text"]].to_numpy().tolist() == [[0.5, "3"]]

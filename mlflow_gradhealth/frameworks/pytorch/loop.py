@@ -145,6 +145,9 @@ class Loop:
         if not (passes := pending.take(ids)):
             passes = [one for one in pending.passes if one.unclaimed]
             thread.has_copies |= bool(passes)
+        if not passes and recorder.backwards < 0 and thread.backwards - thread.backwards_at_step == 1:
+            # An actor that starts late: its first pass went through the critic, so nothing made us look further.
+            passes = list(pending.passes)[-1:] if any(one.grad is not None for one in held) else []
         if ids is not recorder.ids:
             recorder.follow(held, passes)
         same = recorder.backwards >= 0 and recorder.thread == thread.ident
