@@ -16,6 +16,7 @@ from ..config import SEVERITIES, Options, flag, ignored_rules, strings
 from ..criterion import Criterion
 from ..errors import GradHealthError, OptionError, guarded
 from ..store import database
+from ..tracking import background
 from . import ending, notebooks, parents
 from .live import Live
 
@@ -161,6 +162,8 @@ def _stop(status: str = "FINISHED") -> None:
 @guarded
 def _at_exit() -> None:
     _stop(ending.of_script())
+    background.let_finish()
+    ending.keep_interrupt()
 
 
 def _main_thread_ended() -> None:
@@ -171,6 +174,7 @@ def _main_thread_ended() -> None:
         # A forked worker never runs `atexit`.
         if multiprocessing.parent_process() and multiprocessing.get_start_method(True) != "spawn":
             _autologger.fluent.end_ours(ending.of_forked_worker())
+        background.let_finish()
 
 
 def _forked() -> None:

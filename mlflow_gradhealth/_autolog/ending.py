@@ -1,5 +1,6 @@
 """Tells how the process is ending, for the status of a run that we started."""
 
+import contextlib
 import dis
 import signal
 import sys
@@ -64,6 +65,14 @@ def of_script() -> str:
     # A script that caught the exit has run on to its last line.
     caught = _failed_in is None or dis.opname[_failed_in.f_code.co_code[_failed_in.f_lasti]].startswith("RETURN")
     return "FINISHED" if caught else "FAILED"
+
+
+def keep_interrupt() -> None:
+    """After Ctrl-C, Python ends by SIGINT, which stops a shell's loop. It forgets to whenever source text is run,
+    as when an import defines a named tuple, and remembers again when such text raises."""
+    if of_script() == "KILLED":
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def of_forked_worker() -> str:

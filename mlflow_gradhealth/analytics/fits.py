@@ -86,7 +86,8 @@ def _goes_on(history: History, group: Sequence[History]) -> bool:
 
 def fit_of(group: Sequence[History], saves: Sequence[Row]) -> tuple[Fit, Clock]:
     last = max(group, key=lambda history: history.stream["last_time"])
-    at_the_end = [history for history in group if history.stream["last_time"] >= last.attempts[-1]["time"]]
+    since = min(last.attempts[-1]["time"], last.stream["last_time"])  # a clock may be set back
+    at_the_end = [history for history in group if history.stream["last_time"] >= since]
     main = max(at_the_end, key=lambda history: history.length)
     loaded = group[0].stream["resumed_from"]
     source = next((row["stream"] for row in saves if loaded and row["fingerprint"] == loaded and row["stream"]), None)

@@ -153,6 +153,8 @@ class Sync:
             if self._tags_know_more(verdict):
                 return
             self._server.set_tags(run["run_id"], tags)
+            if verdict.profile.streams and run["expected_chunks"] is None:
+                columns["expected_chunks"] = "[]"  # as its new tags say, or the next sync would take that for news
             run.update(columns)
             self.store.update_runs([{"run_id": run["run_id"], **columns}])
             self._result.tagged += retagged

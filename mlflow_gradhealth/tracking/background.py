@@ -18,6 +18,8 @@ from ..hooks import Around, Hooks
 
 REQUEST_SECONDS = 20.0  # of silence, plus a second for each megabyte sent
 RETRY_PAUSES = (0.2, 1.0)
+_PREFIX = "gradhealth-job-"
+_FINISHING_SECONDS = 1.0  # for threads whose work is done; one that hangs is left behind
 
 # These draw the jitter of their retries from `random`.
 _DRAWING = (
@@ -39,7 +41,15 @@ def on_our_thread() -> bool:
 def start(name: str, job: Callable[[], object]) -> None:
     """Run `job` on a daemon thread, in the caller's MLflow workspace."""
     context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(_as_ours, job), name=f"gradhealth-{name}", daemon=True).start()
+    threading.Thread(target=context.run, args=(_as_ours, job), name=f"{_PREFIX}{name}", daemon=True).start()
+
+
+def let_finish() -> None:
+    """Before Python's exit handlers: that of `weakref` fails if another thread frees a connection meanwhile."""
+    deadline = time.monotonic() + _FINISHING_SECONDS
+    for thread in threading.enumerate():
+        if thread.name.startswith(_PREFIX) and thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def call(name: str, job: Callable[[], object]) -> Future:

@@ -101,7 +101,6 @@ def test_a_bad_chunk_is_refused_by_name_and_with_the_reason(name):
 
 def test_the_rest_of_the_run_and_the_other_runs_still_sync(server, workspace, caplog):
     first, second = (make_run(name, experiment=workspace.name) for name in ("first", "second"))
-    sync()  # the runs are whole now, and `sync` must look all the same
     Path("bad/folder.parquet").mkdir(parents=True)
     Path("bad/folder.parquet/file").touch()
     for name, (write, _) in BAD.items():

@@ -1,5 +1,6 @@
 """Readers: on a second machine, offline, and when a run gains rows after it seemed whole."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -171,12 +172,13 @@ def test_validation_losses_that_are_logged_after_the_end_are_picked_up():
     run_id, client = make_run("run"), mlflow.MlflowClient()
 
     def known():
-        return select("SELECT validation FROM gradhealth_run_rows")[0][0]
+        curves = json.loads(select("SELECT curves FROM gradhealth_run_rows")[0][0])
+        return sorted((step, value) for _, step, value in curves["val_loss"])
 
-    for step, expected in ((10, "[[10, 0.1]]"), (20, "[[10, 0.1], [20, 0.2]]")):
+    for step, expected in ((10, [(10, 0.1)]), (20, [(10, 0.1), (20, 0.2)])):
         client.log_metric(run_id, "val_loss", step / 100, step=step)
         _scanned("test")
-        assert known() == f'{{"val_loss": {expected}}}'
+        assert known() == expected
     client.log_metric(run_id, "val_loss", 0.5, step=0)  # the last value stays as it is
     mlflow_gradhealth.diagnose(run_id)
-    assert known() == '{"val_loss": [[0, 0.5], [10, 0.1], [20, 0.2]]}'
+    assert known() == [(0, 0.5), (10, 0.1), (20, 0.2)]

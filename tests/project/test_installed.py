@@ -49,7 +49,8 @@ def test_the_wheel_is_whole_and_runs_the_demo(workspace, monkeypatch):
     uri = re.search(r"MLFLOW_TRACKING_URI=(\S+)", said)[1]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     mlflow.set_tracking_uri(uri)
-    good, bad = (re.search(rf"{side} +(runs:/\S+)", said)[1] for side in ("last good", "first bad"))
+    assert "The best learning rate is 0.002." in said
+    good, bad = re.search(r"last good +(runs:/\S+).*?first bad +(runs:/\S+)", said, re.S).groups()
     assert [uri.rpartition("/")[2] for uri in (good, bad)] == ["step-400.pt", "step-450.pt"]
     assert accuracy(good) > 0.95
     assert accuracy(bad) < 0.5

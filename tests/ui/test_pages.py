@@ -29,8 +29,8 @@ def test_from_the_experiment_to_a_flagged_run_to_its_checkpoint(site, runs, page
     page.goto(f"{site}/#/experiments/{runs.experiment}/runs")
     page.get_by_role("link", name="Gradient health").click()
     view = page.frame_locator("#gradhealth-frame")
-    expect(view.get_by_role("row").filter(has_text="baseline-1")).to_contain_text("healthy")
-    row = view.get_by_role("row").filter(has_text="rate-jumps")
+    expect(view.locator("tr[data-status]").filter(has_text="baseline-1")).to_contain_text("healthy")
+    row = view.locator("tr[data-status]").filter(has_text="rate-jumps")
     expect(row).to_contain_text(re.compile(r"critical\s*lr-regression"))
     assert {trace["name"] for trace in traces(drawn(view, "outcomes"))} == {"healthy", "critical"}
 
@@ -88,8 +88,9 @@ def test_the_page_stays_when_mlflow_rewrites_the_address_and_goes_when_the_user_
 def test_names_stay_text_and_odd_values_show(site, runs, page):
     page.goto(f"{site}/gradhealth/")
     page.get_by_role("link", name="digits").click()
-    expect(page.get_by_role("row").filter(has_text=HOSTILE_RUN)).to_contain_text("NaN")
-    page.get_by_role("link", name=HOSTILE_RUN).click()
+    expect(page.get_by_role("row").filter(has_text=HOSTILE_RUN)).to_contain_text(["NaN", "NaN"])  # also as a recipe
+    assert page.locator("main img, main script").count() == 0
+    page.get_by_role("link", name=HOSTILE_RUN).first.click()
     expect(page.get_by_role("heading", level=1)).to_contain_text(HOSTILE_RUN)
     heat_map = drawn(page, "heatmap")
     expect(heat_map.locator(".ytick text")).to_contain_text([HOSTILE_LAYER])
