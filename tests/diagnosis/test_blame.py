@@ -44,6 +44,12 @@ def test_each_change_is_told_from_the_others():
     assert said(faded, baseline) == {"gradient-regression": "warning"}
 
 
+def test_a_slightly_higher_loss_is_said_to_be_within_the_margin():
+    experiment = Experiment()
+    experiment.add()
+    assert "That is within the margin of" in first(experiment.add(0.33, lr=0.02))["message"]
+
+
 def test_a_message_gives_the_peak_rates_the_direction_and_the_first_commit():
     experiment = Experiment()
 

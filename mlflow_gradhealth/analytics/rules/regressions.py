@@ -32,6 +32,8 @@ def _result(c: BaselineComparison, severity: str) -> str:
         return "Whether that does harm cannot be told."
     if severity != INFO:
         return f"The {c.outcome}."
+    if not c.outcome.worse and c.outcome.ours > max(c.outcome.theirs):
+        return f"The {c.outcome}. That is within the margin of {wording.num(c.outcome.margin)}."
     if not c.outcome.worse:
         return f"The run is {'better' if c.outcome.better else 'no worse'} for it: the {c.outcome}."
     if c.in_search:
