@@ -179,4 +179,5 @@ def test_in_a_search_only_a_lone_change_is_a_regression_and_the_parent_sums_up()
     assert "It sums up 4 child runs: 1 warning, 3 healthy." in found.attrs["notes"][0]
     for _ in range(2):
         assert gradhealth("sync").exit_code == 0
-        assert mlflow.get_run(parent).data.tags["gradhealth.status"] == scan("test")["status"][0] == "warning"
+        scanned = scan("test").set_index("run_id")["status"][parent]
+        assert mlflow.get_run(parent).data.tags["gradhealth.status"] == scanned == "warning"
