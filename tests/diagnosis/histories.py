@@ -195,3 +195,7 @@ def _activation(step, name, role, nonlinearity, units):
         "grad_state": "none" if role == "input" else "finite",
         "grad_norm": None if role == "input" else 0.2,
     }
+
+
+def raised_at_150(run):
+    return run.alter(STEPS, since=150, lr=1.0).alter(PARAMETERS, since=150, update_ratio=0.2)

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from mlflow_gradhealth.analytics import features, rules
+from mlflow_gradhealth.analytics import rules
 from mlflow_gradhealth.analytics.findings import CRITICAL, INFO, WARNING
 from mlflow_gradhealth.config import ignored_rules
 from mlflow_gradhealth.records import ACTIVATIONS, INPUT, LAYERS, PARAMETERS, STEPS, WEIGHTS, Event
-from tests.diagnosis.histories import GUESS, network, told
+from tests.diagnosis.histories import GUESS, network, raised_at_150, told
 
 CASES = []
 HEALTHY = network()
@@ -259,10 +259,6 @@ def divergence_unless_the_updates_are_small():
     return run.alter(PARAMETERS, update_ratio=0.5), run
 
 
-def raised_at_150(run):
-    return run.alter(STEPS, since=150, lr=1.0).alter(PARAMETERS, since=150, update_ratio=0.2)
-
-
 @case("lr-too-high", WARNING, "fc1", 150, "The learning rate rose from 0.01 to 1")
 def raised_unless_the_loss_recovers():
     run = raised_at_150(HEALTHY)
@@ -479,55 +475,3 @@ def test_the_network_is_healthy_until_it_is_altered(options):
 def test_ignore_silences_a_rule_or_a_rule_on_some_layers(ignore, silenced):
     found = told(HEALTHY.cut_off("fc1", "fc2").ignoring(*ignored_rules(ignore, rules.RULES)))
     assert [row["rule"] for row in found] == ([] if silenced else ["disconnected"])
-
-
-# A loss that chases a moving target
-
-
-def warnings_of(*runs):
-    return [row["rule"] for row in told(*runs) if row["severity"] != INFO]
-
-
-def beside(**options):
-    return network(model="other", **options).alter(STEPS, loss=lambda step: 0.7 + 1 / (3 + step))
-
-
-@pytest.mark.parametrize("text", ["policy", "critic"])
-def test_a_reinforcement_loss_that_rises_is_no_harm(text):
-    run = raised_at_150(HEALTHY).alter(STEPS, since=151, loss=1.5)
-    assert warnings_of(run) == ["lr-too-high"]
-    assert warnings_of(run.event(Event.REINFORCEMENT, text=text)) == []
-
-
-def test_a_level_loss_is_no_harm_beside_an_adversary():
-    run = HEALTHY.alter(PARAMETERS, update_ratio=0.08).stuck()
-    assert warnings_of(run) == ["lr-too-high"]
-    assert warnings_of(run, beside(width=32)) == []
-
-
-@pytest.mark.parametrize(
-    "other",
-    [beside(), network(model="other", width=32), beside(width=32, began=1000.0)],
-    ids=["an ensemble", "two models on one loss", "a model that trains afterwards"],
-)
-def test_not_every_other_model_is_an_adversary(other):
-    history = HEALTHY.history()
-    history.others = [other.history()]
-    assert features.loss_is_progress(history)
-
-
-def test_a_loss_that_drifts_up_under_small_updates_is_no_harm():
-    run = HEALTHY.alter(ACTIVATIONS, "act1", dead_fraction=0.8).alter(STEPS, loss=lambda step: 1 + step / 100)
-    assert warnings_of(run) == []
-    assert warnings_of(run.alter(PARAMETERS, update_ratio=0.02)) == ["dead-units"]
-
-
-def test_a_policy_whose_output_ignores_its_input_still_struggles():
-    policy = HEALTHY.event(Event.REINFORCEMENT, text="policy").stuck()
-    assert not features.struggling(policy.history())
-    assert features.struggling(policy.alter(ACTIVATIONS, "fc3", unit_range=0).history())
-
-
-def test_a_loss_that_leaps_once_and_stays_up_is_harm():
-    set_back = network().spike(150).alter(STEPS, since=151, loss=1.5)
-    assert [(row["rule"], row["severity"]) for row in told(set_back)] == [("gradient-spike", "warning")]
