@@ -49,7 +49,7 @@ RUNS = Record(
         Field("experiment_options", str, "JSON: the metric, mode and tolerance that its experiment's tags give."),
         Field("summary", str, "JSON: its architecture, recipe and outcome. Cleared by new rows."),
         Field("settled", str, "What its comparison came to, after a digest of all that this depends on."),
-        Field("tagged_summary", str, "The same, as its tag has it."),
+        Field("tagged_summary", str, "`summary`, as its tag has it."),
         Field("tagged_champion", str, "Its tag that says whether it joined the champion's runs."),
     ),
 )

@@ -16,6 +16,7 @@ from mlflow_gradhealth import chunks, errors
 from mlflow_gradhealth.records import RECORDS, SAVES
 from tests.faults.support import stored, sync
 from tests.store.support import make_run, tables, training, upload
+from tests.support import gradhealth
 
 MARK = {"gradhealth.format": "1"}
 
@@ -101,6 +102,7 @@ def test_a_bad_chunk_is_refused_by_name_and_with_the_reason(name):
 
 def test_the_rest_of_the_run_and_the_other_runs_still_sync(server, workspace, caplog):
     first, second = (make_run(name, experiment=workspace.name) for name in ("first", "second"))
+    sync()  # the runs are whole now, and `sync --run` must look all the same
     Path("bad/folder.parquet").mkdir(parents=True)
     Path("bad/folder.parquet/file").touch()
     for name, (write, _) in BAD.items():
@@ -109,7 +111,9 @@ def test_the_rest_of_the_run_and_the_other_runs_still_sync(server, workspace, ca
     for run_id in (first, second):
         upload(run_id, "zzz", _rows())
 
-    output = sync(code=2).output
+    result = gradhealth("sync", "--run", first, "--run", second)
+    output = result.output
+    assert result.exit_code == 2, output
     assert [name for name in (*BAD, "folder") if f"Chunk {name}.parquet" not in output] == []
     assert len(stored(first)) == len(stored(second)) == 40
     assert mlflow_gradhealth.diagnose(first).attrs["status"] == "unknown"

@@ -61,8 +61,8 @@ def test_only_what_is_new_is_fetched(store, monkeypatch):
     upload(running, "0002", training(range(30, 50), began=before["gradhealth_stream_rows"][0][3], nan_at=40))
     assert "1 new or changed" in gradhealth("sync").output
     assert [call[2] for call in downloads] == [f"{chunks.FOLDER}/0002.parquet"]
-    first = select("SELECT run_name, rule, step FROM gradhealth_findings WHERE position = 0")
-    assert first == [("running", "non-finite", 40)]
+    found = select("SELECT run_name, rule, step FROM gradhealth_findings ORDER BY position")
+    assert found == [("running", "non-finite", 40), ("running", "gradient-regression", 40)]
     assert run_names() == {"done", "running"}
 
 
